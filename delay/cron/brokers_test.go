@@ -129,9 +129,9 @@ func (d *deployment) until(done func(runs map[int64][]int) bool) {
 	}
 }
 
-// awaitFirst returns a second from which every occurrence must run once. While the broker
-// creates the job's topics, publishing a tick can time out, which skips or repeats it. So
-// this is a second that has run, and was still far enough ahead when the topics existed.
+// awaitFirst returns a second from which every occurrence must run once. A job's first ticks
+// have as little as half a second to be stored, which a busy machine can miss. So this is
+// a second that has run, and was still seconds ahead when the job was known to work.
 func (d *deployment) awaitFirst() (first int64) {
 	d.until(func(runs map[int64][]int) bool { return len(runs) > 0 })
 	safe := time.Now().Unix() + 4

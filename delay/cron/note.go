@@ -21,16 +21,17 @@ type note struct {
 	Version int   `json:"v"`
 	Due     int64 `json:"due"` // Unix seconds
 
-	Passes int `json:"passes,omitempty"` // ticks: how many replicas have declined it
-	Shard  int `json:"shard,omitempty"`  // runs
-	Shards int `json:"shards,omitempty"` // runs
+	Trial  bool `json:"trial,omitempty"`  // ticks: it stands for no occurrence
+	Passes int  `json:"passes,omitempty"` // ticks: how many replicas have declined it
+	Shard  int  `json:"shard,omitempty"`  // runs
+	Shards int  `json:"shards,omitempty"` // runs
 }
 
 func (n note) due() time.Time { return time.Unix(n.Due, 0) }
 
 func (n note) encode() []byte {
 	n.Version = noteVersion
-	body, _ := json.Marshal(n) // integers always marshal
+	body, _ := json.Marshal(n) // its fields always marshal
 	return body
 }
 

@@ -64,7 +64,12 @@ func Serve(ctx context.Context, c Client, job Job, run func(context.Context, Run
 		return c.Consume(ctx, job.tickTopic(), r.handleTick, delay.Group(tickGroup),
 			delay.MaxAttempts(math.MaxInt32), delay.Backoff(func(int) time.Duration { return retryWait }))
 	})
-	loops.Go(func() error { return r.keepPublished(ctx) })
+	loops.Go(func() error {
+		if err := r.awaitTopic(ctx); err != nil {
+			return err
+		}
+		return r.keepPublished(ctx)
+	})
 	return loops.Wait()
 }
 
@@ -90,6 +95,24 @@ func newReplica(c Client, job Job, run func(context.Context, Run) error) (*repli
 	return &replica{client: c, job: job, schedule: s, run: run}, err
 }
 
+// awaitTopic publishes a trial tick until one is stored. A broker can take seconds over
+// a new topic, and a real tick that timed out meanwhile might run once for each replica.
+func (r *replica) awaitTopic(ctx context.Context) error {
+	for ctx.Err() == nil {
+		now := time.Now().Truncate(time.Second)
+		err := r.client.Publish(ctx, r.job.tickTopic(), delay.Named("trial", now, note{Due: now.Unix(), Trial: true}.encode()))
+		if err == nil || isPermanent(err) {
+			return err
+		}
+		concur.Sleep(ctx, retryWait)
+	}
+	return nil
+}
+
+func isPermanent(err error) bool {
+	return errors.Is(err, delay.ErrInvalid) || errors.Is(err, delay.ErrClosed) || errors.Is(err, driver.ErrRefused)
+}
+
 // keepPublished publishes each occurrence when it becomes the next one, so that
 // it survives downtime, and again as it comes within the horizon, which mends
 // one that the broker lost or held up on its long way.
@@ -110,8 +133,10 @@ func (r *replica) keepPublished(ctx context.Context) error {
 			continue
 		}
 		switch err := r.publishTick(ctx, due); {
-		case errors.Is(err, delay.ErrInvalid), errors.Is(err, delay.ErrClosed), errors.Is(err, driver.ErrRefused):
+		case isPermanent(err):
 			return err
+		case err != nil && time.Until(due) <= namedMargin:
+			// It ran out of time, and a pause would cost the next occurrence too.
 		case err != nil:
 			concur.Sleep(ctx, retryWait) // the consumers log the outage
 		case left > horizon:
@@ -133,7 +158,7 @@ func (r *replica) publishTick(ctx context.Context, due time.Time) error {
 // so replicas that disagree on the count cannot both split it.
 func (r *replica) handleTick(ctx context.Context, d delay.Delivery) error {
 	tick, err := readNote(d.Body)
-	if err != nil {
+	if err != nil || tick.Trial {
 		return err
 	}
 	if !r.schedule.has(tick.due()) {

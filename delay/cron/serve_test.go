@@ -18,6 +18,7 @@ import (
 	"github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/cron"
+	"github.com/anydelay/anydelay/internal/concur"
 )
 
 // fleet is the replicas of a program, and the runs that they made.
@@ -300,11 +301,53 @@ func TestATickThatTheBrokerLostIsPublishedAgain(t *testing.T) {
 	})
 }
 
+// sluggish holds up ticks for a while. Like a real broker, it may store one whose call has timed out.
+type sluggish struct {
+	cron.Client
+	from, until time.Time
+	storesLate  bool
+}
+
+func (s sluggish) Publish(ctx context.Context, topic string, msgs ...delay.Message) error {
+	if now := time.Now(); !strings.HasSuffix(topic, ".tick") || now.Before(s.from) || concur.Sleep(ctx, s.until.Sub(now)) {
+		return s.Client.Publish(ctx, topic, msgs...)
+	}
+	if s.storesLate {
+		// Nothing replaces such a copy, so it is as good as unnamed.
+		if err := s.Client.Publish(context.Background(), topic, delay.At(msgs[0].ID.Due(), msgs[0].Body)); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+func TestATopicThatIsSlowToCreateDoublesNoRun(t *testing.T) {
+	inFakeTime(t, func(_ *testing.T, f *fleet, client *delay.Client) {
+		began := time.Now().UTC()
+		for range 3 {
+			defer f.start(sluggish{Client: client, until: began.Add(7 * time.Second), storesLate: true}, cron.Job{Name: "sweep", Spec: "* * * * * *"})()
+		}
+		time.Sleep(15500 * time.Millisecond)
+		f.want(time.TimeOnly, series(time.TimeOnly, began.Add(10*time.Second), time.Second, 6, 1)...)
+	})
+}
+
+func TestATickThatTimesOutCostsNoOtherOccurrence(t *testing.T) {
+	inFakeTime(t, func(_ *testing.T, f *fleet, client *delay.Client) {
+		// Publishing the tick for 00:15 a second time begins at 00:05, and times out at 00:13.
+		began := time.Now().UTC()
+		broker := sluggish{Client: client, from: began.Add(5 * time.Second), until: began.Add(13200 * time.Millisecond)}
+		defer f.start(broker, cron.Job{Name: "sweep", Spec: "* * * * * *"})()
+		time.Sleep(18500 * time.Millisecond)
+		f.want(time.TimeOnly, series(time.TimeOnly, began.Add(3*time.Second), time.Second, 16, 1)...)
+	})
+}
+
 // The bodies are version 1 as released, and must be read for ever.
 func TestStoredMessages(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, f *fleet, client *delay.Client) {
 		for topic, bodies := range map[string][]string{
-			"cron.sweep.tick": {`{"v":1,"due":946677600}`, `{"v":1,"due":946681200,"passes":3}`, `{"v":2,"due":"later"}`, `hello`},
+			"cron.sweep.tick": {`{"v":1,"due":946677600}`, `{"v":1,"due":946681200,"passes":3}`, `{"v":1,"due":946684800,"trial":true}`, `{"v":2,"due":"later"}`, `hello`},
 			"cron.sweep.run":  {`{"v":1,"due":946674000,"shards":2}`, `{"v":1,"due":946674000,"shard":1,"shards":2}`, `{"v":1,"due":1,"shard":2,"shards":2}`},
 		} {
 			for _, body := range bodies {
