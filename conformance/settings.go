@@ -22,6 +22,8 @@ const (
 	// patience is how long a case waits without progress before it gives up. On a slow
 	// machine, RabbitMQ takes over a minute to create the queues of all the cases.
 	patience = 2 * time.Minute
+	// longestAwaited is the longest delay that a case sits out before it ends.
+	longestAwaited = 30 * time.Second
 	// linger is how long a case goes on listening for what must not come.
 	linger = 1500 * time.Millisecond
 	// viaLadder is a delay too long for a log backend to leave to the consumer.

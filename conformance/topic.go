@@ -43,7 +43,7 @@ func (t *topic) publish(msgs ...delay.Message) []delay.Message {
 	defer cancel()
 	t.c.must("Publish", t.client.Publish(ctx, t.name, msgs...))
 
-	horizon := time.Now().Add(patience / 4)
+	horizon := time.Now().Add(longestAwaited)
 	for _, m := range msgs {
 		t.recent = append(t.recent, m.ID)
 		if due := m.ID.Due(); due.After(t.c.lastDue) && due.Before(horizon) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/concur"
 )
 
 func TestDrain(t *testing.T) {
@@ -86,12 +87,8 @@ func TestAConsumerStopsWhileTheBrokerIsAway(t *testing.T) {
 func TestAStoppingConsumerWaitsForASlowBroker(t *testing.T) {
 	inFakeTime(t, func(r *rig) {
 		r.backend.settle = func(ctx context.Context, _ []driver.Outcome) error {
-			select {
-			case <-time.After(12 * time.Second):
-				return nil
-			case <-ctx.Done():
-				return ctx.Err()
-			}
+			concur.Sleep(ctx, 12*time.Second)
+			return ctx.Err()
 		}
 		r.publish(delay.After(0, nil))
 		r.must(r.consume(func(context.Context, delay.Delivery) error { return nil })())

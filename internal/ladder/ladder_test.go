@@ -143,13 +143,13 @@ func TestPassesArriveJustEarly(t *testing.T) {
 }
 
 func TestParse(t *testing.T) {
-	for list, want := range map[string]string{
-		"10s,20s,1m,5m":    "[2s 5s 10s 20s 1m 5m]",
-		"5M, 2s ,300s":     "[2s 5m]",
-		"1s,90s,1h30m,24h": "[1s 90s 90m 1d]",
+	for _, c := range []struct{ list, want string }{
+		{"10s,20s,1m,5m", "[2s 5s 10s 20s 1m 5m]"},
+		{" 5M, 2s ,300s", "[2s 5m]"},
+		{"1s,90s,1h30m,24h", "[1s 90s 90m 1d]"},
 	} {
-		if got, err := Parse(list); err != nil || fmt.Sprint(got) != want {
-			t.Errorf("Parse(%q) = %v, %v; want %s", list, got, err, want)
+		if got, err := Parse(c.list); err != nil || fmt.Sprint(got) != c.want {
+			t.Errorf("Parse(%q) = %v, %v; want %s", c.list, got, err, c.want)
 		}
 	}
 	for list, cause := range map[string]string{
