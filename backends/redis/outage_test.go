@@ -25,6 +25,7 @@ func TestWaiting(t *testing.T) {
 		"SilentConnectionsCostOneTimeout":   testSilentConnectionsCostOneTimeout,
 		"SilentServerFailsOpen":             testSilentServerFailsOpen,
 		"SilentHandshakeFailsFetch":         testSilentHandshakeFailsFetch,
+		"CloseOnADeadTLSConnection":         testCloseOnADeadTLSConnection,
 		"ClusterOverTLS":                    testClusterOverTLS,
 		"AbandonedPutCannotUndoALaterWrite": testAbandonedPutCannotUndoALaterWrite,
 		"EndedFetchStrandsNothing":          testEndedFetchStrandsNothing,

@@ -40,6 +40,21 @@ func testClusterOverTLS(t *testing.T) {
 	r.liveOneLife()
 }
 
+func testCloseOnADeadTLSConnection(t *testing.T) {
+	server := broker.ForTest(t, broker.Redis, broker.WithTLS())
+	r := &rig{t: t, ctx: t.Context()}
+	r.open(server.URL()) // the test ends by closing it
+	d := r.Backend.(*backend).dialer
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if len(d.conns) == 0 {
+		t.Fatal("Open left no connection")
+	}
+	for conn := range d.conns {
+		check(t, conn.CloseWrite())
+	}
+}
+
 func testSilentHandshakeFailsFetch(t *testing.T) {
 	silent, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
