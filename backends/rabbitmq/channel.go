@@ -21,7 +21,7 @@ type channel struct {
 
 	calling    sync.Mutex // a channel takes one request at a time
 	confirming bool
-	consumers  int
+	tags       int
 }
 
 func (c *connection) newChannel() (*channel, error) {
@@ -118,11 +118,19 @@ type source struct {
 	deliveries <-chan amqp.Delivery
 }
 
-// consume starts a consumer that has at most prefetch unsettled deliveries. Its
-// tag is new, or a queue would count an earlier consumer's deliveries against it.
+// consume starts a consumer that has at most prefetch unsettled deliveries.
 func (ch *channel) consume(queue string, prefetch int, args amqp.Table) (source, error) {
-	ch.consumers++
-	s := source{ch: ch, queue: queue, tag: "anydelay-" + strconv.Itoa(ch.consumers)}
+	return ch.consumeAs(ch.newTag(), queue, prefetch, args)
+}
+
+func (ch *channel) newTag() string {
+	ch.tags++
+	return "anydelay-" + strconv.Itoa(ch.tags)
+}
+
+// consumeAs counts against the prefetch what earlier consumers with that tag left unsettled.
+func (ch *channel) consumeAs(tag, queue string, prefetch int, args amqp.Table) (source, error) {
+	s := source{ch: ch, queue: queue, tag: tag}
 	err := ch.Qos(prefetch, 0, false)
 	if err == nil {
 		s.deliveries, err = ch.Consume(queue, s.tag, false, false, false, false, args)

@@ -264,7 +264,7 @@ type inbox struct {
 
 func succeed(context.Context, delay.Delivery) error { return nil }
 
-func (r *rig) consume(h delay.Handler) *inbox {
+func (r *rig) consume(h delay.Handler, opts ...delay.ConsumeOption) *inbox {
 	ctx, cancel := context.WithCancel(r.ctx)
 	in := &inbox{rig: r, deliveries: make(chan delay.Delivery, 1000)}
 	var running sync.WaitGroup
@@ -276,7 +276,7 @@ func (r *rig) consume(h delay.Handler) *inbox {
 			}
 			defer func() { in.deliveries <- d }()
 			return h(ctx, d)
-		}, delay.Group(testGroup))
+		}, append(opts, delay.Group(testGroup))...)
 		if err != nil {
 			r.t.Errorf("Consume: %v", err)
 		}

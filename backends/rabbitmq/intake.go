@@ -32,12 +32,11 @@ type intake struct {
 	// written: a frame for a run of tags must not overtake one for a tag in it.
 	sending sync.Mutex
 
-	mu        sync.Mutex // guards all below, the feeds' consumers and the receipts
+	mu        sync.Mutex // guards all below, the feeds and the receipts
 	buffer    []*receipt
 	ledger    ledger
 	want      int       // the limit of the Fetch that is waiting, or 0
-	fetched   time.Time // when the last Fetch returned
-	pause     bool      // the core is busy
+	fetchDue  time.Time // if no Fetch is waiting then, the buffer is handed back
 	released  []*receipt
 	leaving   bool
 	meanBytes int
@@ -45,12 +44,12 @@ type intake struct {
 
 // receipt is one delivery.
 type receipt struct {
-	intake   *intake
-	consumer *consumer
-	tag      uint64
-	body     []byte
-	arrived  time.Time
-	settled  bool
+	intake  *intake
+	feed    *feed
+	tag     uint64
+	body    []byte
+	arrived time.Time
+	settled bool
 
 	record envelope.Record // set by Fetch
 	copy   *flight         // the retry or dead letter that replaces it; used by Settle alone
@@ -58,12 +57,12 @@ type receipt struct {
 
 func newIntake(ch *channel, g group, queues ...string) *intake {
 	in := &intake{
-		ch: ch, group: g, fetched: time.Now(), review: time.NewTimer(linger),
+		ch: ch, group: g, fetchDue: time.Now().Add(linger), review: time.NewTimer(linger),
 		arrived: concur.NewSignal(), nudged: concur.NewSignal(), regulated: make(chan struct{}),
 	}
 	in.life, in.end = context.WithCancelCause(context.Background())
 	for _, queue := range queues {
-		in.feeds = append(in.feeds, &feed{queue: queue})
+		in.feeds = append(in.feeds, &feed{queue: queue, tag: ch.newTag()})
 	}
 	ch.conn.spawn(func() {
 		defer close(in.regulated)
@@ -99,7 +98,7 @@ func (in *intake) takeBuffered(limit driver.Limit) []*receipt {
 	defer in.mu.Unlock()
 	if len(in.buffer) == 0 {
 		in.want = max(1, min(limit.Records, limit.Bytes/max(1, in.meanBytes)))
-		if f, _ := in.starved(); f != nil {
+		if f, _ := in.misfit(); f != nil {
 			in.nudged.Raise()
 		}
 		return nil
@@ -113,16 +112,29 @@ func (in *intake) takeBuffered(limit driver.Limit) []*receipt {
 	copy(taken, in.buffer)
 	clear(in.buffer[:n])
 	in.buffer = in.buffer[n:]
-	in.want, in.fetched = 0, time.Now()
-	in.review.Reset(time.Until(in.idleAt()))
+	in.want = 0
+	if len(in.buffer) > 0 {
+		in.expectFetchBy(in.buffer[0].arrived.Add(linger))
+	} else {
+		in.expectFetchBy(time.Now().Add(checkLinger))
+	}
 	return taken
+}
+
+// passedOn says that the core has what take last returned.
+func (in *intake) passedOn() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if due := time.Now().Add(linger); due.Before(in.fetchDue) {
+		in.expectFetchBy(due)
+	}
 }
 
 func (in *intake) stopWanting() {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	in.want, in.pause = 0, true
-	in.nudged.Raise()
+	in.want = 0
+	in.expectFetchBy(time.Now())
 }
 
 // release hands deliveries back, but only once the consumers have stopped, or
@@ -133,7 +145,7 @@ func (in *intake) release(receipts []*receipt) {
 	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	in.released, in.pause = append(in.released, receipts...), true
+	in.released = append(in.released, receipts...)
 	in.nudged.Raise()
 }
 
@@ -158,7 +170,7 @@ func (in *intake) send(receipts []*receipt, v verdict) {
 	for _, r := range receipts {
 		if !r.settled {
 			r.settled, tags = true, append(tags, r.tag)
-			r.consumer.unsettled--
+			r.feed.unsettled--
 		}
 	}
 	through, rest := in.ledger.settle(tags)

@@ -2,33 +2,40 @@ package rabbitmq
 
 import (
 	"context"
+	"math"
 	"slices"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	// linger is how long deliveries may wait for a Fetch, and consumers run
-	// without one, before the broker is left to give its messages to others.
+	// linger is how long deliveries may wait for a Fetch before the broker is left to give them to others.
 	linger = 100 * time.Millisecond
+	// checkLinger replaces it while the last Fetch is still reading marks, which others would have to do too.
+	checkLinger = time.Second
 
-	maxPrefetch = 4096
+	// maxCredit is the most deliveries that a consumer asks for beyond those it has.
+	maxCredit = 4096
 )
 
 // feed is a queue that an intake reads.
+//
+// When a node is lost, RabbitMQ before 4.3 requeues what its running consumers held,
+// but keeps what its cancelled ones held until it is back. So a feed with unsettled
+// deliveries replaces a consumer as soon as it has cancelled it, and all its consumers
+// have one tag, by which each takes over the deliveries of the last.
 type feed struct {
-	queue    string
-	consumer *consumer // nil while paused
+	queue, tag string
+	consumer   *consumer // nil while paused with nothing unsettled
+	unsettled  int
 }
 
-// consumer has a prefetch that cannot change. To get another, a feed replaces
-// its consumer; what the old one was sent stays with the channel.
+// consumer has a prefetch that cannot change. To get another, a feed replaces its consumer.
 type consumer struct {
 	source
-	prefetch  int
-	unsettled int
-	stopping  atomic.Bool
-	drained   chan struct{}
+	prefetch int
+	stopping atomic.Bool
+	drained  chan struct{}
 }
 
 // regulate makes the broker's prefetch follow what the core asks for, until the intake ends.
@@ -36,9 +43,8 @@ func (in *intake) regulate() error {
 	for {
 		in.mu.Lock()
 		leaving := in.leaving
-		pause := in.pause || in.want == 0 && in.consuming() && !time.Now().Before(in.idleAt())
-		in.pause = false
-		starved, prefetch := in.starved()
+		pause := len(in.released) > 0 || in.neglected()
+		f, prefetch := in.misfit()
 		in.mu.Unlock()
 
 		var err error
@@ -46,9 +52,9 @@ func (in *intake) regulate() error {
 		case leaving:
 			return in.flush()
 		case pause:
-			err = in.handBack()
-		case starved != nil:
-			err = in.restart(starved, prefetch)
+			err = in.pause()
+		case f != nil:
+			err = in.restart(f, prefetch)
 		default:
 			err = in.awaitChange()
 		}
@@ -69,74 +75,86 @@ func (in *intake) awaitChange() error {
 	return context.Cause(in.life)
 }
 
-// consuming needs in.mu.
-func (in *intake) consuming() bool { return in.feeds[0].consumer != nil }
-
-// idleAt is when to pause, unless a Fetch is waiting then. It needs in.mu.
-func (in *intake) idleAt() time.Time {
-	if len(in.buffer) > 0 && in.buffer[0].arrived.Before(in.fetched) {
-		return in.buffer[0].arrived.Add(linger)
-	}
-	return in.fetched.Add(linger)
+// neglected reports whether deliveries have waited too long for a Fetch. It needs in.mu.
+func (in *intake) neglected() bool {
+	return len(in.buffer) > 0 && in.want == 0 && !time.Now().Before(in.fetchDue)
 }
 
-// starved returns a feed whose prefetch holds up the waiting Fetch, if there
+// expectFetchBy needs in.mu.
+func (in *intake) expectFetchBy(due time.Time) {
+	in.fetchDue = due
+	in.review.Reset(time.Until(due))
+}
+
+// misfit returns a feed whose prefetch does not suit the waiting Fetch, if there
 // is one, and the prefetch that it should have. It needs in.mu.
-func (in *intake) starved() (*feed, int) {
-	if in.want == 0 {
+func (in *intake) misfit() (*feed, int) {
+	if in.want == 0 || len(in.buffer) > 0 {
 		return nil, 0
 	}
 	for _, f := range in.feeds {
-		c := f.consumer
-		if c == nil {
-			return f, min(in.want, maxPrefetch)
-		}
-		// Growing by a share of the size keeps replacements rare.
-		needed := min(c.unsettled+in.want, maxPrefetch)
-		if len(in.buffer) == 0 && (c.unsettled >= c.prefetch || needed >= 2*c.prefetch) {
-			return f, min(max(needed, c.prefetch+c.prefetch/4), maxPrefetch)
+		most := min(f.unsettled+maxCredit, math.MaxUint16)
+		needed := min(f.unsettled+in.want, most)
+		switch c := f.consumer; {
+		case c == nil, c.prefetch > most+maxCredit:
+			return f, needed
+		case needed > c.prefetch && (f.unsettled >= c.prefetch || needed >= 2*c.prefetch):
+			// Growing by a share of the size keeps replacements rare.
+			return f, min(max(needed, c.prefetch+c.prefetch/4), most)
 		}
 	}
 	return nil, 0
 }
 
-// restart starts the new consumer before it stops the old, so that the flow has no gap.
 func (in *intake) restart(f *feed, prefetch int) error {
-	src, err := in.ch.consume(f.queue, prefetch, nil)
+	if err := in.stop(f); err != nil {
+		return err
+	}
+	return in.start(f, prefetch)
+}
+
+func (in *intake) start(f *feed, prefetch int) error {
+	src, err := in.ch.consumeAs(f.tag, f.queue, prefetch, nil)
 	if err != nil {
 		return err
 	}
 	c := &consumer{source: src, prefetch: prefetch, drained: make(chan struct{})}
-	in.ch.conn.spawn(func() { in.pump(c) })
-	return in.replace(f, c)
-}
-
-// replace returns once all that the old consumer was sent is in the buffer.
-func (in *intake) replace(f *feed, next *consumer) error {
 	in.mu.Lock()
-	old := f.consumer
-	f.consumer = next
+	f.consumer = c
 	in.mu.Unlock()
-	if old == nil {
-		return nil
-	}
-	old.stopping.Store(true)
-	if err := old.stop(); err != nil {
-		return err
-	}
-	<-old.drained
+	in.ch.conn.spawn(func() { in.pump(f, c) })
 	return nil
 }
 
-func (in *intake) pump(c *consumer) {
+// stop returns once all that the feed's consumer was sent is in the buffer.
+func (in *intake) stop(f *feed) error {
+	in.mu.Lock()
+	c := f.consumer
+	f.consumer = nil
+	in.mu.Unlock()
+	if c == nil {
+		return nil
+	}
+	c.stopping.Store(true)
+	if err := c.stop(); err != nil {
+		return err
+	}
+	<-c.drained
+	return nil
+}
+
+func (in *intake) pump(f *feed, c *consumer) {
 	defer close(c.drained)
 	for d := range c.deliveries {
-		r := &receipt{intake: in, consumer: c, tag: d.DeliveryTag, body: d.Body, arrived: time.Now()}
+		r := &receipt{intake: in, feed: f, tag: d.DeliveryTag, body: d.Body, arrived: time.Now()}
 		in.mu.Lock()
 		in.ledger.note(r.tag)
-		c.unsettled++
+		f.unsettled++
 		in.buffer = append(in.buffer, r)
 		in.meanBytes += (len(r.body) - in.meanBytes) / 4
+		if in.neglected() {
+			in.nudged.Raise()
+		}
 		in.mu.Unlock()
 		in.arrived.Raise()
 	}
@@ -145,10 +163,30 @@ func (in *intake) pump(c *consumer) {
 	}
 }
 
+// pause hands back all that the core does not hold. A feed that has deliveries left keeps
+// the smallest consumer, which is sent another only when one of them is settled.
+func (in *intake) pause() error {
+	if err := in.handBack(); err != nil {
+		return err
+	}
+	for _, f := range in.feeds {
+		in.mu.Lock()
+		holding := f.unsettled > 0
+		in.mu.Unlock()
+		if holding {
+			if err := in.start(f, 1); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 // handBack stops the consumers, and requeues all that the core does not hold.
 func (in *intake) handBack() error {
-	for _, f := range in.feeds {
-		if err := in.replace(f, nil); err != nil {
+	// The group's own queue is stopped last and started first, since it holds nearly everything.
+	for _, f := range slices.Backward(in.feeds) {
+		if err := in.stop(f); err != nil {
 			return err
 		}
 	}
@@ -168,7 +206,7 @@ func (in *intake) flush() error {
 		if f.consumer != nil {
 			continue
 		}
-		if err := in.restart(f, 1); err != nil {
+		if err := in.start(f, 1); err != nil {
 			return err
 		}
 	}

@@ -90,6 +90,7 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 		}
 		return nil, err
 	}
+	defer in.passedOn()
 	if receipts, err = s.decode(in, receipts); err != nil {
 		return nil, err
 	}

@@ -34,7 +34,7 @@ func TestMain(m *testing.M) {
 
 func TestRedisSentinel(t *testing.T)   { testCluster(t, broker.RedisSentinel, losePrimaries) }
 func TestRedisCluster(t *testing.T)    { testCluster(t, broker.RedisCluster, losePrimaries) }
-func TestRabbitMQCluster(t *testing.T) { testCluster(t, broker.RabbitMQCluster, loseEveryNode) }
+func TestRabbitMQCluster(t *testing.T) { testCluster(t, broker.RabbitMQCluster, loseRabbitNodes) }
 func TestKafkaCluster(t *testing.T)    { testCluster(t, broker.KafkaCluster, loseEveryNode) }
 
 func testCluster(t *testing.T, layout broker.Layout, failover func(*testing.T, *broker.Cluster)) {

@@ -3,10 +3,13 @@
 package clustertest
 
 import (
+	"context"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/internal/broker"
 )
 
@@ -25,6 +28,45 @@ func loseEveryNode(t *testing.T, cluster *broker.Cluster) {
 	l.finish()
 	t.Logf("result: %d nodes killed, %v", len(cluster.Servers()), l)
 	must(t, l.check(func(time.Time) bool { return false }))
+}
+
+func loseRabbitNodes(t *testing.T, cluster *broker.Cluster) {
+	t.Run("UnderABusyConsumer", func(t *testing.T) { loseBusyConsumersNode(t, cluster) })
+	t.Run("UnderLoad", func(t *testing.T) { loseEveryNode(t, cluster) })
+}
+
+// loseBusyConsumersNode kills the one node that a consumer knows, while its handlers are
+// stuck and it has stopped fetching. What it held must reach another with that node down.
+func loseBusyConsumersNode(t *testing.T, cluster *broker.Cluster) {
+	const topic, slots, messages = "busy", 4, 20
+	l := &load{ledger: newLedger(), t: t, patience: 90 * time.Second}
+	node, survivor := cluster.Servers()[0], open(t, cluster.Servers()[1].URLWith("namespace", "failover"))
+	var stuck atomic.Int64
+	l.consume(open(t, node.URLWith("namespace", "failover")), topic, func(ctx context.Context, _ delay.Delivery) error {
+		stuck.Add(1)
+		<-ctx.Done()
+		return ctx.Err()
+	}, delay.Concurrency(slots))
+
+	msgs, ids := batch(messages, 0)
+	ctx, cancel := context.WithTimeout(t.Context(), l.patience)
+	defer cancel()
+	must(t, l.publish(ids, func() error { return survivor.Publish(ctx, topic, msgs...) }))
+	if !l.await(func() int { return slots - int(stuck.Load()) }) {
+		t.Fatal("the handlers did not all start")
+	}
+	l.consume(survivor, topic, l.record)
+	if !l.await(func() int { return len(l.where((*entry).missing)) - slots }) {
+		t.Fatalf("the busy consumer kept messages that it had not started: %v", l)
+	}
+	time.Sleep(3 * time.Second) // for it to have paused, which nothing outside shows
+
+	must(t, node.Kill(t.Context()))
+	if !l.awaitDueBy(time.Now()) {
+		t.Errorf("what the consumer held has not come while its node is down: %v", l)
+	}
+	must(t, node.Restart(t.Context()))
+	must(t, cluster.AwaitWhole(t.Context()))
 }
 
 // losePrimaries kills whichever Redis primary holds the topic. Replication is

@@ -35,21 +35,11 @@ type load struct {
 
 func startLoad(t *testing.T, url string, patience time.Duration) *load {
 	l := &load{ledger: newLedger(), t: t, patience: patience}
-	var consuming, calling sync.WaitGroup
 	for range 2 {
-		client := open(t, url)
-		consuming.Go(func() {
-			err := client.Consume(t.Context(), topic, func(_ context.Context, d delay.Delivery) error {
-				l.handle(d.Message, time.Now())
-				return nil
-			})
-			if err != nil {
-				t.Errorf("Consume: %v", err)
-			}
-		})
-		t.Cleanup(consuming.Wait) // before its client is closed
+		l.consume(open(t, url), topic, l.record)
 	}
 
+	var calling sync.WaitGroup
 	client := open(t, url)
 	ctx, cancel := context.WithCancel(t.Context())
 	calling.Go(func() {
@@ -63,6 +53,30 @@ func startLoad(t *testing.T, url string, patience time.Duration) *load {
 	}
 	t.Cleanup(l.stopCalling)
 	return l
+}
+
+func (l *load) consume(client *delay.Client, topic string, h delay.Handler, opts ...delay.ConsumeOption) {
+	var consuming sync.WaitGroup
+	consuming.Go(func() {
+		if err := client.Consume(l.t.Context(), topic, h, opts...); err != nil {
+			l.t.Errorf("Consume: %v", err)
+		}
+	})
+	l.t.Cleanup(consuming.Wait) // before its client is closed
+}
+
+func (l *load) record(_ context.Context, d delay.Delivery) error {
+	l.handle(d.Message, time.Now())
+	return nil
+}
+
+func batch(size int, wait time.Duration) ([]delay.Message, []delay.ID) {
+	msgs, ids := make([]delay.Message, size), make([]delay.ID, size)
+	for i := range msgs {
+		ids[i] = delay.After(wait, nil).ID
+		msgs[i] = delay.Message{ID: ids[i], Body: bodyOf(ids[i])}
+	}
+	return msgs, ids
 }
 
 func open(t *testing.T, url string) *delay.Client {
@@ -83,11 +97,7 @@ func open(t *testing.T, url string) *delay.Client {
 // call publishes one batch. It cancels one in four of those that have time left.
 func (l *load) call(client *delay.Client) {
 	wait := rand.N(longestDelay)
-	msgs, ids := make([]delay.Message, batchSize), make([]delay.ID, batchSize)
-	for i := range msgs {
-		ids[i] = delay.After(wait, nil).ID
-		msgs[i] = delay.Message{ID: ids[i], Body: bodyOf(ids[i])}
-	}
+	msgs, ids := batch(batchSize, wait)
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()
 	err := l.publish(ids, func() error { return client.Publish(ctx, topic, msgs...) })
