@@ -69,8 +69,10 @@ func check(t failer, err error) {
 
 func rawClient(t failer, server *broker.Server) *goredis.Client {
 	t.Helper()
-	options, err := goredis.ParseURL(server.URL())
+	address, _, _ := strings.Cut(server.URL(), "?") // go-redis knows none of the parameters
+	options, err := goredis.ParseURL(address)
 	check(t, err)
+	options.TLSConfig = server.TLSConfig()
 	client := goredis.NewClient(options)
 	t.Cleanup(func() { client.Close() })
 	return client

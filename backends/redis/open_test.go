@@ -170,7 +170,7 @@ func TestServerSettings(t *testing.T) {
 
 // Servers differ in how they print scores, word errors and treat a script's flags.
 func TestOtherServers(t *testing.T) {
-	for name, option := range map[string]broker.Option{"Redis7.0": broker.WithVersion("7.0"), "Valkey": broker.WithValkey()} {
+	for name, option := range map[string]broker.Option{"Redis" + broker.OldestRedis: broker.WithVersion(broker.OldestRedis), "Valkey": broker.WithValkey()} {
 		t.Run(name, func(t *testing.T) {
 			server := broker.ForTest(t, broker.Redis, option)
 			r := newRigOn(t, server)

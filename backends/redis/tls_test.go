@@ -6,8 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	goredis "github.com/redis/go-redis/v9"
-
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/broker"
 )
@@ -21,12 +19,10 @@ func freePort(t *testing.T) string {
 // The node announces a plain port beside its TLS port, and the account has only
 // the permissions that docs/redis.md gives.
 func testClusterOverTLS(t *testing.T) {
-	plainPort := freePort(t)
 	server := broker.ForTest(t, broker.Redis, broker.WithTLS(), broker.WithConfig(
-		"port "+plainPort, "cluster-enabled yes", "tls-cluster yes", "cluster-port "+freePort(t), "cluster-announce-ip 127.0.0.1",
+		"port "+freePort(t), "cluster-enabled yes", "tls-cluster yes", "cluster-port "+freePort(t), "cluster-announce-ip 127.0.0.1",
 		"user shop on >"+secret+" "+userRules+" "+clusterRules))
-	raw := goredis.NewClient(&goredis.Options{Addr: "127.0.0.1:" + plainPort})
-	t.Cleanup(func() { raw.Close() })
+	raw := rawClient(t, server)
 	r := &rig{t: t, ctx: t.Context(), raw: raw, namespace: "shop", prefix: keyPrefix("shop", testTopic)}
 	check(t, raw.ClusterAddSlotsRange(r.ctx, 0, 16383).Err())
 	eventually(t, "the cluster is up", func() bool { return parseInfo(raw.ClusterInfo(r.ctx).Val())["cluster_state"] == "ok" })

@@ -23,6 +23,9 @@ var pinned = map[string]string{
 	"rabbitmq": "4.2.5",
 }
 
+// OldestRedis is the earliest version that the Redis backend supports, which its tests run too.
+const OldestRedis = "7.0"
+
 var officialImages = map[string]string{
 	"redis":    "redis",
 	"valkey":   "valkey/valkey",

@@ -160,7 +160,11 @@ func loadedLibraries(ctx context.Context, programs []string) []string {
 	output, _ := exec.CommandContext(ctx, "ldd", programs...).Output() // fails for the scripts among them
 	var libraries []string
 	for _, match := range libraryLine.FindAllSubmatch(output, -1) {
-		libraries = append(libraries, string(match[1]))
+		library := string(match[1])
+		libraries = append(libraries, library)
+		if dir, name := filepath.Split(library); name == "libc.so.6" {
+			libraries = append(libraries, dir+"libpthread.so.0") // for Kafka's zstd, which is in a jar, where ldd cannot see it
+		}
 	}
 	return libraries
 }

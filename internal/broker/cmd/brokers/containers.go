@@ -27,12 +27,17 @@ func runInContainers(ctx context.Context, o options) error {
 		return err
 	}
 	isolated := foreground(ctx, append([]string{self, "isolated"}, o.args...))
-	return o.sayIfNoEngine(engine.Isolate(ctx, isolated, broker.Releases()))
+	return o.sayIfNoEngine(engine.Isolate(ctx, isolated, standIns()))
+}
+
+// standIns are the releases that some test of make test runs.
+func standIns() []broker.Release {
+	return append(broker.Releases(), broker.Release{Name: string(broker.Redis), Version: broker.OldestRedis})
 }
 
 // runIsolated is the half of runInContainers that has namespaces of its own.
 func runIsolated(ctx context.Context, o options) error {
-	env, err := engine.Start(ctx, broker.Releases())
+	env, err := engine.Start(ctx, standIns())
 	if err != nil {
 		return o.sayIfNoEngine(err)
 	}
