@@ -4,12 +4,15 @@ BROKERS := go run ./internal/broker/cmd/brokers
 # -race also checks unsafe pointers, which makes SQLite's translated C several times slower.
 # go vet has its own step in .ci/run.
 RACE := -race -vet=off -gcflags=modernc.org/...=-d=checkptr=0
+# RabbitMQ's tests go first and Kafka's follow others, so that the two do not start their suites at
+# once. On two cores, that can stall Kafka past a member's session, which repeats messages.
+PACKAGES := ./backends/rabbitmq ./backends/sqlite ./backends/redis ./internal/... ./...
 
 .PHONY: test test-full test-containers test-containers-short test-clusters soak \
 	brokers brokers-stop compare bench api dist
 
 test:
-	$(BROKERS) run -- go test $(RACE) -p 2 -timeout 15m $(FLAGS) ./...
+	$(BROKERS) run -- go test $(RACE) -p 2 -timeout 15m $(FLAGS) $(PACKAGES)
 
 test-full:
 	ANYDELAY_CONFORMANCE_FULL=1 go test -count=1 -p 1 -timeout 30m -run '^TestConformance' ./backends/...
@@ -17,7 +20,7 @@ test-full:
 # The private engine's network namespace reaches no module proxy, hence the downloads.
 test-containers:
 	go mod download
-	$(BROKERS) containers -- go test $(RACE) -p 2 -count=1 -timeout 30m ./...
+	$(BROKERS) containers -- go test $(RACE) -p 2 -count=1 -timeout 30m $(PACKAGES)
 
 test-containers-short:
 	go mod download

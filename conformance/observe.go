@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
@@ -63,12 +64,12 @@ func (m *stallMeter) longest(from, to time.Time) time.Duration {
 	return longest
 }
 
-// logbook counts the warnings and errors of clients, and keeps the last of them.
+// logbook counts the warnings and errors of clients, and keeps the first and the last of them.
 // It leaves out the failures that the suite's own handlers stage.
 type logbook struct {
-	mu    sync.Mutex
-	total int
-	last  []string
+	mu          sync.Mutex
+	total       int
+	first, last []string
 }
 
 func (l *logbook) logger() *slog.Logger {
@@ -85,7 +86,9 @@ func (l *logbook) Write(lines []byte) (int, error) {
 			l.last = append(l.last, strings.TrimSpace(line[:min(len(line), keptBytes)]))
 		}
 	}
-	l.last = l.last[max(0, len(l.last)-keptLines):]
+	opening := min(keptLines-len(l.first), len(l.last))
+	l.first = append(l.first, l.last[:opening]...)
+	l.last = l.last[max(opening, len(l.last)-keptLines):]
 	return len(lines), nil
 }
 
@@ -98,5 +101,9 @@ func (l *logbook) count() int {
 func (l *logbook) String() string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return strings.Join(l.last, "\n")
+	var gap []string
+	if n := l.total - len(l.first) - len(l.last); n > 0 {
+		gap = []string{fmt.Sprintf("(%d more lines)", n)}
+	}
+	return strings.Join(slices.Concat(l.first, gap, l.last), "\n")
 }

@@ -181,6 +181,10 @@ func (m *Member) note(err error) {
 		m.heard = time.Now()
 	case isRebalance(err) || time.Since(m.heard) > sessionTimeout:
 		// Other members may have the partitions by now.
+		if len(m.shares) > 0 {
+			m.config.Logger.Warn("lost the place in a Kafka consumer group, and will join again; recent messages may come again",
+				"kafka_group", m.config.Group, "silence", time.Since(m.heard).Round(time.Millisecond), "error", err)
+		}
 		for _, s := range m.shares {
 			m.dropShare(s)
 		}
