@@ -26,7 +26,8 @@ const (
 	// RequestTimeout is how long a broker may be silent before its connection is replaced.
 	RequestTimeout = 10 * time.Second
 
-	maxIdleConns = 32
+	// maxIdleConns has room for dozens of subscriptions, each with several requests under way.
+	maxIdleConns = 256
 	// maxIdleTime is below what brokers and load balancers allow.
 	maxIdleTime = time.Minute
 )
@@ -108,10 +109,16 @@ func (c *Cluster) putIdle(address string, cn *conn) {
 	}
 }
 
-// suspect gives up on a broker's other connections, which have most likely gone the way of the one that failed.
-func (c *Cluster) suspect(address string) {
+// suspect gives up on a broker's other connections, which have most likely gone the way of the
+// one that failed. It spares those that have been answered since a time: the broker is then
+// only slow, and having to connect again would make more requests time out.
+func (c *Cluster) suspect(address string, since time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if stale := slices.IndexFunc(c.idle[address], func(cn *conn) bool { return cn.idleSince.After(since) }); stale >= 0 {
+		c.dropIdle(address, stale)
+		return
+	}
 	c.dropIdle(address, len(c.idle[address]))
 	if i := slices.Index(c.contacts, address); i >= 0 {
 		c.contacts = append(slices.Delete(c.contacts, i, i+1), address)
@@ -130,6 +137,7 @@ func call[R protocol.Message](ctx context.Context, c *Cluster, address string, r
 	}
 	bounded, cancel := context.WithTimeoutCause(ctx, RequestTimeout+wait, errSilent)
 	defer cancel()
+	began := time.Now()
 	cn := c.takeIdle(address)
 	if cn == nil {
 		cn, err = c.connect(bounded, address)
@@ -143,8 +151,11 @@ func call[R protocol.Message](ctx context.Context, c *Cluster, address string, r
 		}
 		cn.close()
 	}
-	if !errors.Is(ctx.Err(), context.Canceled) {
-		c.suspect(address)
+	switch {
+	case bounded.Err() == nil:
+		c.suspect(address, time.Now())
+	case !errors.Is(ctx.Err(), context.Canceled):
+		c.suspect(address, began.Add(time.Since(began)/2))
 	}
 	return response, fmt.Errorf("kafka broker %s: %w", address, err)
 }
