@@ -4,8 +4,7 @@ BROKERS := go run ./internal/broker/cmd/brokers
 # -race also checks unsafe pointers, which makes SQLite's translated C several times slower.
 # go vet has its own step in .ci/run.
 RACE := -race -vet=off -gcflags=modernc.org/...=-d=checkptr=0
-# RabbitMQ's tests go first and Kafka's follow others, so that the two do not start their suites at
-# once. On two cores, that can stall Kafka past a member's session, which repeats messages.
+# RabbitMQ's tests take longest, so they go first. Kafka's come late, so that the two heaviest do not start together.
 PACKAGES := ./backends/rabbitmq ./backends/sqlite ./backends/redis ./internal/... ./...
 
 .PHONY: test test-full test-containers test-containers-short test-clusters soak \

@@ -9,9 +9,7 @@ import (
 	"testing"
 	"time"
 
-	toxiproxy "github.com/Shopify/toxiproxy/v2"
 	"github.com/Shopify/toxiproxy/v2/toxics"
-	"github.com/rs/zerolog"
 )
 
 var (
@@ -25,8 +23,8 @@ type Proxy struct {
 	releasePort            func() error
 
 	mu       sync.Mutex
-	proxy    *toxiproxy.Proxy // nil while cut
-	silences []*silenceToxic  // one each way
+	proxy    *switchboard    // nil while cut
+	silences []*silenceToxic // one each way
 }
 
 // ProxyForTest puts a proxy of the test's own in front of a Redis or RabbitMQ, which may be a shared one.
@@ -71,7 +69,7 @@ func (p *Proxy) Cut() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.proxy != nil {
-		p.proxy.Stop()
+		p.proxy.stop()
 	}
 	for _, silence := range p.silences {
 		close(silence.stopped)
@@ -120,8 +118,7 @@ func (p *Proxy) Restore() error {
 }
 
 func (p *Proxy) open() error {
-	server := toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())
-	p.proxy = toxiproxy.NewProxy(server, "broker", p.addr, p.upstream)
+	p.proxy = newSwitchboard(p.addr, p.upstream)
 	added, err := p.addToxic(silenceToxicName, "{}")
 	if err != nil {
 		return err
@@ -131,7 +128,7 @@ func (p *Proxy) open() error {
 		silence.stopped = make(chan struct{})
 		p.silences = append(p.silences, silence)
 	}
-	return p.proxy.Start()
+	return p.proxy.start()
 }
 
 func (p *Proxy) addToxic(kind, attributes string) ([]toxics.Toxic, error) {
