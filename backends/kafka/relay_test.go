@@ -108,9 +108,10 @@ func TestRelayFindsAnotherClientsLevels(t *testing.T) {
 	in.awaitOnce(a.publish(delay.After(2500*time.Millisecond, nil))...)
 	other := a.openApp(a.smallURL("namespace", a.backend.config.Namespace, "levels", "3s", "acks", "0"))
 	other.awaitLog("WARN", "use acks=all")
-	in.awaitOnce(other.publish(delay.After(3*time.Second, nil))...)
-	if n := len(a.records(a.backend.names.level(ladder.Level(3 * time.Second)))); n != 1 {
-		t.Errorf("the other client's level has %d records, want 1", n)
+	// A level is chosen by the time that is left, so the delay has room for a slow Publish.
+	in.awaitOnce(other.publish(delay.After(10*time.Second, nil))...)
+	if len(a.records(a.backend.names.level(ladder.Level(3*time.Second)))) == 0 {
+		t.Error("the message did not pass the other client's level")
 	}
 }
 

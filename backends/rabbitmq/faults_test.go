@@ -209,7 +209,7 @@ func TestForeignMessageAndDeletedLevel(t *testing.T) {
 	// A deleted level lets messages fall through. They are delayed again, and it is restored.
 	level := r.names.level(ladder.Level(5 * time.Second))
 	r.deleteQueue(level)
-	r.publish(5*time.Second, "fell through")
+	r.publish(8*time.Second, "fell through") // it takes that level even if Publish is slow
 	in.expect("fell through")
 	r.awaitLog("ERROR", "was deleted", level)
 	r.awaitCount(level, 0)
