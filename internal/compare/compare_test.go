@@ -174,9 +174,10 @@ func TestFiguresAreTheBrokers(t *testing.T) {
 		if late := got.Lateness; late.P99 != 0 || late.P999 != 40 || late.Worst != 40 || got.Timer.Worst != 0 {
 			t.Errorf("lateness %+v, timers %+v", late, got.Timer)
 		}
-		// A call waits for its own write, and at most the one before it.
+		// A call waits for its own write and those ahead of it. A crowd goes in halves, so how many
+		// are ahead depends on the order in which goroutines run, which fake time does not fix.
 		for _, speed := range []*Speed{got.Publish, got.Cancel} {
-			if speed.Latency.P50 < 10 || speed.Latency.Worst > 20 || speed.PerSecond > callers*100 || speed.PerSecond < callers*100/4 {
+			if speed.Latency.P50 < 10 || speed.Latency.Worst > 50 || speed.PerSecond > callers*100 || speed.PerSecond < callers*100/4 {
 				t.Errorf("%.0f a second, in %+v", speed.PerSecond, speed.Latency)
 			}
 		}
