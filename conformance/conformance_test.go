@@ -11,11 +11,11 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 // recorder is a reporter that keeps what it is told.
@@ -52,7 +52,7 @@ func (*recorder) Skipf(string, ...any) { runtime.Goexit() }
 // runOnModel runs the chosen cases together in fake time, on a broker with the given flaws.
 func runOnModel(t *testing.T, f flaws, settings settings, chosen func(name string) bool) map[string]*recorder {
 	results := map[string]*recorder{}
-	synctest.Test(t, func(*testing.T) {
+	bubble.Test(t, func(*testing.T) {
 		broker := newModelBroker(f)
 		s := newSuite(broker.harness(), settings)
 		s.launcher = broker

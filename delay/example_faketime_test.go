@@ -3,6 +3,7 @@ package delay_test
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -15,6 +16,9 @@ import (
 // in a millisecond, and on both sides of its deadline.
 func Example_fakeTime() {
 	t := new(testing.T) // a test function has its own
+
+	// On more processors, Go 1.26's race detector can crash in fake time.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 
 	synctest.Test(t, func(t *testing.T) {
 		client := delay.New(memory.New())

@@ -13,6 +13,7 @@ import (
 	"github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/bubble"
 	_ "github.com/anydelay/anydelay/internal/seeded"
 )
 
@@ -31,7 +32,7 @@ type rig struct {
 
 func inFakeTime(t *testing.T, test func(r *rig)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		r := &rig{T: t, memory: memory.New(), began: time.Now()}
 		r.backend = &hooked{Backend: r.memory}
 		r.Client = delay.New(r.backend, delay.WithLogger(slog.New(slog.NewTextHandler(logWriter{&r.logs}, nil))))

@@ -14,13 +14,13 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 const (
@@ -199,7 +199,7 @@ func TestCallsEndWithTheirContextWhileLocked(t *testing.T) {
 
 func TestWriterStandsBackOnlyForAFreshNote(t *testing.T) {
 	db := open(t, tempPath(t), Config{}).db
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		for _, c := range []struct {
 			since, written time.Duration
 			waits          bool

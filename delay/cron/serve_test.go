@@ -10,7 +10,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -18,6 +17,7 @@ import (
 	"github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/cron"
+	"github.com/anydelay/anydelay/internal/bubble"
 	"github.com/anydelay/anydelay/internal/concur"
 )
 
@@ -32,7 +32,7 @@ type fleet struct {
 
 // inFakeTime starts at midnight UTC, 1 January 2000.
 func inFakeTime(t *testing.T, test func(*testing.T, *fleet, *delay.Client)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client := delay.New(memory.New(), delay.WithLogger(slog.New(slog.DiscardHandler)))
 		defer client.Close()
 		test(t, &fleet{t: t}, client)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"log/slog"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -19,6 +18,7 @@ import (
 	"github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/delayotel"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 const topic = "orders"
@@ -37,7 +37,7 @@ type rig struct {
 }
 
 func inFakeTime(t *testing.T, test func(*testing.T, *rig)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		r := &rig{t: t, spans: tracetest.NewSpanRecorder(), metrics: sdkmetric.NewManualReader()}
 		r.client = delay.New(memory.New(), delay.WithLogger(slog.New(slog.DiscardHandler)))
 		defer r.client.Close()

@@ -16,6 +16,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/examples/internal/exampletest"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 var sender = &netmail.Address{Address: "reminders@example.com"}
@@ -37,7 +38,7 @@ type sentMail struct {
 }
 
 func withMailer(t *testing.T, test func(*testing.T, *testMailer)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		db, err := openDB(":memory:")
 		require.NoError(t, err)
 		t.Cleanup(func() { db.Close() })

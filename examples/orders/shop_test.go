@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/anydelay/anydelay/examples/internal/exampletest"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 const timeToPay = 30 * time.Minute
@@ -23,7 +24,7 @@ type testShop struct {
 }
 
 func withShop(t *testing.T, test func(*testing.T, testShop)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		db, err := openDB(":memory:")
 		require.NoError(t, err)
 		t.Cleanup(func() { db.Close() })

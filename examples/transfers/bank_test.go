@@ -13,6 +13,7 @@ import (
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/cron"
 	"github.com/anydelay/anydelay/examples/internal/exampletest"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 // Fake time starts at midnight, so the first transfer is an hour away.
@@ -27,7 +28,7 @@ type testBank struct {
 }
 
 func withBank(t *testing.T, test func(*testing.T, testBank)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		db, err := openDB(":memory:")
 		require.NoError(t, err)
 		t.Cleanup(func() { db.Close() })

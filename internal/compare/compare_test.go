@@ -8,12 +8,12 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/bubble"
 	"github.com/anydelay/anydelay/internal/compare/housekeeping"
 	"github.com/anydelay/anydelay/internal/payload"
 	"github.com/anydelay/anydelay/internal/workload"
@@ -157,7 +157,7 @@ func TestEachBrokenPromiseIsCounted(t *testing.T) {
 		"hurries": {Early: 1}, // the other rounds consume only what is overdue
 		"deaf":    {Cancelled: 100},
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			report := comparisonOf(defect).Run(t.Context())
 			got, broken := report.Brokers[0], want != Faults{}
 			if got.Faults != want || (got.Status == Broken) != broken || (report.Err() != nil) != broken {
@@ -169,7 +169,7 @@ func TestEachBrokenPromiseIsCounted(t *testing.T) {
 }
 
 func TestFiguresAreTheBrokers(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		got := comparisonOf("dawdles").Run(t.Context()).Brokers[0]
 		if late := got.Lateness; late.P99 != 0 || late.P999 != 40 || late.Worst != 40 || got.Timer.Worst != 0 {
 			t.Errorf("lateness %+v, timers %+v", late, got.Timer)
@@ -185,7 +185,7 @@ func TestFiguresAreTheBrokers(t *testing.T) {
 }
 
 func TestTroubleWithOneBrokerLeavesTheOthers(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		report := comparisonOf("unreachable", "full", "vanishes", "clings", "forgetful").Run(t.Context())
 		for i, want := range []struct {
 			status Status
@@ -208,7 +208,7 @@ func TestTroubleWithOneBrokerLeavesTheOthers(t *testing.T) {
 func TestInterruptionAtAnyMomentRemovesTheNamespace(t *testing.T) {
 	steps := map[string]bool{}
 	for at, finished := time.Millisecond, false; !finished; at += 97 * time.Millisecond {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), at)
 			defer cancel()
 			c := comparisonOf("sound")

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/bubble"
 	"github.com/anydelay/anydelay/internal/envelope"
 	"github.com/anydelay/anydelay/internal/limits"
 )
@@ -210,7 +210,7 @@ func TestDeletedLogIsReported(t *testing.T) {
 }
 
 func TestIdleReaderLetsGoOfMarks(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		log := new(memoryLog)
 		p, c := &process{log: log, origin: 1}, newConsumer(log, 0)
 		soon, pending := p.store(newID(time.Now().Add(time.Second), 1)), p.store(newID(time.Now().Add(time.Hour), 2))

@@ -3,11 +3,11 @@ package workload_test
 import (
 	"context"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/bubble"
 	"github.com/anydelay/anydelay/internal/workload"
 )
 
@@ -32,7 +32,7 @@ func newTopic(t *testing.T, options ...delay.ConsumeOption) workload.Topic {
 }
 
 func TestLatenessCountsEveryFault(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		queue := tampered{newTopic(t), func(msg delay.Message) []delay.Message {
 			shifted := func(by time.Duration) delay.Message { return delay.At(msg.ID.Due().Add(by), msg.Body) }
 			switch workload.Number(msg.Body) {
@@ -73,7 +73,7 @@ func (q slow) Consume(ctx context.Context, handle func([]byte)) error {
 }
 
 func TestRatesAreMessagesPerSecond(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		queue := slow{newTopic(t, delay.Concurrency(1))}
 		published, err := workload.Publish(t.Context(), queue, workload.Publishing{Count: 200, Callers: 4, Batch: 5, Due: workload.In(0)})
 		if err != nil || published.PerSecond != 2000 || published.Latency.Millis(99) != 10 {
@@ -95,7 +95,7 @@ func (q lingering) Consume(ctx context.Context, handle func([]byte)) error {
 }
 
 func TestSettledRateIncludesStopping(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		queue := lingering{slow{newTopic(t, delay.Concurrency(1))}}
 		if _, err := workload.Publish(t.Context(), queue, workload.Publishing{Count: 101, Callers: 1, Due: workload.In(0)}); err != nil {
 			t.Fatal(err)
@@ -107,7 +107,7 @@ func TestSettledRateIncludesStopping(t *testing.T) {
 }
 
 func TestEndToEndIncludesTheDelayAndCountsFaults(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		queue := slow{tampered{newTopic(t), func(msg delay.Message) []delay.Message {
 			switch workload.Number(msg.Body) {
 			case 1:

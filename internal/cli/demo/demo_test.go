@@ -5,16 +5,16 @@ import (
 	"errors"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	_ "github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 // inBubble runs a test in fake time, and checks that it leaves nothing on the broker.
 func inBubble(t *testing.T, test func(*testing.T, *delay.Client)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client, err := delay.Open(t.Context(), "memory:")
 		if err != nil {
 			t.Fatal(err)
@@ -66,7 +66,7 @@ func (f forgetful) Cancel(ctx context.Context, topic string, ids ...delay.ID) er
 }
 
 func TestDemoNoticesABrokenPromise(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client, err := delay.Open(t.Context(), "memory:")
 		if err != nil {
 			t.Fatal(err)

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 func TestSecondPassReadsExactlyWhatWasChecked(t *testing.T) {
@@ -43,7 +45,7 @@ func TestSecondPassReadsExactlyWhatWasChecked(t *testing.T) {
 }
 
 func TestBatchesDoNotLinger(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		arrivals, bad := make(chan int, 9), errors.New("bad line")
 		items := func(yield func(int, error) bool) {
 			for n := range arrivals {
@@ -70,7 +72,7 @@ func TestBatchesDoNotLinger(t *testing.T) {
 
 func TestBatchesBoundWhatIsReadAhead(t *testing.T) {
 	for size, most := range map[int]int64{1: 2*batchItems + 1, batchBytes / 4: 2*4 + 1} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			var read atomic.Int64
 			items := func(yield func(int, error) bool) {
 				for read.Add(1); yield(size, nil); {

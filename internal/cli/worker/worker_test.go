@@ -12,6 +12,7 @@ import (
 
 	_ "github.com/anydelay/anydelay/backends/memory"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/bubble"
 )
 
 func clientWith(t *testing.T, messages int) *delay.Client {
@@ -61,7 +62,7 @@ func taking(span time.Duration, finished *atomic.Int64) delay.Handler {
 
 func TestCountHandlesExactlyThatMany(t *testing.T) {
 	for _, count := range []int{1, 7, 16, 17, 99, 100} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			client := clientWith(t, 100)
 			var finished atomic.Int64
 			err := Run(t.Context(), client, Job{Topic: "t", Handler: taking(0, &finished), Count: count, Abort: t.Context()})
@@ -73,7 +74,7 @@ func TestCountHandlesExactlyThatMany(t *testing.T) {
 }
 
 func TestLastCountedCallHoldsNothingElseAndIsNotCutShort(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client := clientWith(t, 20)
 		var finished atomic.Int64
 		done := make(chan error)
@@ -100,7 +101,7 @@ func TestDrainAndAbort(t *testing.T) {
 		"abort":               {call: time.Minute, abortAfter: 2 * time.Second, wantEnd: 2 * time.Second, wantLeft: 3},
 	} {
 		for _, count := range []int{0, 3} {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				client, start := clientWith(t, 3), time.Now()
 				stop, cancelStop := context.WithTimeout(t.Context(), time.Second)
 				defer cancelStop()
@@ -120,7 +121,7 @@ type brokenWriter struct{ err error }
 func (w brokenWriter) Write([]byte) (int, error) { return 0, w.err }
 
 func TestFailedWriteHandsEverythingBack(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		client, full := clientWith(t, 50), errors.New("disk full")
 		err := Run(t.Context(), client, Job{Topic: "t", Handler: Print(brokenWriter{full}), Abort: t.Context()})
 		if left := untouched(t, client); !errors.Is(err, full) || left != 50 {
@@ -130,7 +131,7 @@ func TestFailedWriteHandsEverythingBack(t *testing.T) {
 }
 
 func TestInsistNeverGivesUp(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const failures = 200
 		client, start := clientWith(t, 1), time.Now()
 		handler := Insist(func(_ context.Context, d delay.Delivery) error {
