@@ -80,6 +80,19 @@ func (b *backend) longestLevel() string {
 
 // ensureQueue repeats the plan on a queue that exists, which checks its arguments and restores its bindings.
 func (b *backend) ensureQueue(ctx context.Context, conn *connection, queue string, plan func(*blueprint)) error {
+	return b.buildOrMend(ctx, conn, queue, plan, plan)
+}
+
+// restoreQueue is ensureQueue for a queue that may be half deleted, as it is when the broker cancels its
+// consumers. It still shows then, and declaring it a moment later would make an empty one without a word.
+func (b *backend) restoreQueue(ctx context.Context, conn *connection, queue string, plan func(*blueprint)) error {
+	return b.buildOrMend(ctx, conn, queue, plan, func(p *blueprint) {
+		p.skipQueues = true
+		plan(p)
+	})
+}
+
+func (b *backend) buildOrMend(ctx context.Context, conn *connection, queue string, plan, mend func(*blueprint)) error {
 	fresh := false
 	err := b.build(ctx, conn, part{queue, queue, func(ctx context.Context, own *connection) error {
 		fresh = true
@@ -88,7 +101,7 @@ func (b *backend) ensureQueue(ctx context.Context, conn *connection, queue strin
 	if fresh || err != nil {
 		return err
 	}
-	return b.declare(ctx, conn, plan)
+	return b.declare(ctx, conn, mend)
 }
 
 func (b *backend) ensureKept(ctx context.Context, conn *connection, topic string) error {

@@ -131,7 +131,7 @@ func (b *backend) findGroup(ctx context.Context, topic, name string) (group, *co
 	return g, conn, nil
 }
 
-// ensureGroup creates the group, or whatever of it is missing.
+// ensureGroup puts the group on the roster, unless it is there.
 func (b *backend) ensureGroup(ctx context.Context, topic, name string) (group, *connection, error) {
 	g, conn, err := b.findGroup(ctx, topic, name)
 	for errors.Is(err, driver.ErrNoGroup) {
@@ -141,12 +141,6 @@ func (b *backend) ensureGroup(ctx context.Context, topic, name string) (group, *
 		if g, conn, err = b.findGroup(ctx, topic, name); errors.Is(err, driver.ErrNoGroup) {
 			concur.Sleep(ctx, replicaPause) // the next call reports an ended context
 		}
-	}
-	if err != nil {
-		return group{}, nil, err
-	}
-	if err = b.ensureGroupQueue(ctx, conn, g); err == nil && g.first {
-		err = b.ensureKept(ctx, conn, topic)
 	}
 	return g, conn, err
 }

@@ -36,17 +36,27 @@ func (b *backend) Subscribe(ctx context.Context, topic, group string) (driver.Su
 		follower: &markFollower{markScanner: markScanner{b, topic}},
 	}
 	s.marks = marks.NewReader(s.follower, b.keep, s.logger)
-	if err := s.join(ctx); err != nil {
+	if err := s.join(ctx, b.ensureQueue); err != nil {
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *subscription) join(ctx context.Context) error {
+func (s *subscription) join(ctx context.Context, ensure func(context.Context, *connection, string, func(*blueprint)) error) error {
 	b := s.backend
 	g, conn, err := b.ensureGroup(ctx, s.topic, s.group)
 	if err != nil {
 		return err
+	}
+	queues := []string{b.names.group(s.topic, s.group)}
+	if err := ensure(ctx, conn, queues[0], func(p *blueprint) { p.groupQueue(g) }); err != nil {
+		return err
+	}
+	if g.first {
+		queues = append(queues, b.names.kept(s.topic))
+		if err := ensure(ctx, conn, queues[1], func(p *blueprint) { p.keptQueue(s.topic) }); err != nil {
+			return err
+		}
 	}
 	if err := b.ensureMarks(ctx, conn); err != nil {
 		return err
@@ -57,10 +67,6 @@ func (s *subscription) join(ctx context.Context) error {
 	ch, err := conn.openChannel(ctx)
 	if err != nil {
 		return err
-	}
-	queues := []string{b.names.group(s.topic, s.group)}
-	if g.first {
-		queues = append(queues, b.names.kept(s.topic))
 	}
 	s.intake = newIntake(ch, g, queues...)
 	return nil
@@ -78,7 +84,7 @@ func (b *backend) reportAside(ctx context.Context, conn *connection) error {
 
 func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver.Claim, error) {
 	if s.intake == nil {
-		if err := s.join(ctx); err != nil {
+		if err := s.join(ctx, s.backend.restoreQueue); err != nil {
 			return nil, err
 		}
 	}

@@ -18,8 +18,9 @@ const segmentBytes = 16 << 20
 // blueprint declares things on a channel, and does nothing more after an error.
 type blueprint struct {
 	names
-	ch  *channel
-	err error
+	ch         *channel
+	skipQueues bool
+	err        error
 }
 
 func (b *blueprint) step(what, name string, declare func() error) {
@@ -43,6 +44,9 @@ func (b *blueprint) exchange(name, kind, alternate string) {
 }
 
 func (b *blueprint) queue(name, kind string, args amqp.Table) {
+	if b.skipQueues {
+		return
+	}
 	all := amqp.Table{
 		amqp.QueueTypeArg: kind,
 		// The default of half an hour would close the channel under a long handler.
