@@ -81,14 +81,17 @@ func (l *logbook) Write(lines []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for line := range strings.Lines(string(lines)) {
-		if !strings.Contains(line, errRefusedByHandler.Error()) {
-			l.total++
-			l.last = append(l.last, strings.TrimSpace(line[:min(len(line), keptBytes)]))
+		if strings.Contains(line, errRefusedByHandler.Error()) {
+			continue
+		}
+		l.total++
+		line = strings.TrimSpace(line[:min(len(line), keptBytes)])
+		if len(l.first) < keptLines {
+			l.first = append(l.first, line)
+		} else {
+			l.last = append(l.last[max(0, len(l.last)+1-keptLines):], line)
 		}
 	}
-	opening := min(keptLines-len(l.first), len(l.last))
-	l.first = append(l.first, l.last[:opening]...)
-	l.last = l.last[max(opening, len(l.last)-keptLines):]
 	return len(lines), nil
 }
 
