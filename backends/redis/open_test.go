@@ -3,7 +3,6 @@ package redis
 import (
 	"errors"
 	"fmt"
-	"net"
 	"strings"
 	"testing"
 	"time"
@@ -30,16 +29,8 @@ func wantError(t *testing.T, err, kind error, says string) {
 	}
 }
 
-// closedAddress is a loopback port on which nothing listens.
-func closedAddress(t *testing.T) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
-}
-
 func TestWrongURLs(t *testing.T) {
-	address := closedAddress(t)
+	address := broker.FreeAddress(t)
 	for url, says := range map[string]string{
 		"redis://":                                               "no host",
 		"redis://user:SECRET":                                    "port",
@@ -72,7 +63,7 @@ func TestWrongURLs(t *testing.T) {
 }
 
 func TestURLsReachTheClient(t *testing.T) {
-	address := closedAddress(t)
+	address := broker.FreeAddress(t)
 	parsed, err := parseURL("REDIS://me:p%40ss@" + address + "/3?pool_size=7&max_retries=2&lease=1m&namespace=shop")
 	check(t, err)
 	client := parsed.newClient().(*goredis.Client)
@@ -93,7 +84,7 @@ func TestURLsReachTheClient(t *testing.T) {
 }
 
 func TestUnreachableServer(t *testing.T) {
-	address := closedAddress(t)
+	address := broker.FreeAddress(t)
 	for _, scheme := range []string{"redis", "rediss", "redis+cluster"} {
 		printed := clientLog.String()
 		_, err := driver.Open(t.Context(), scheme+"://:"+secret+"@"+address, nil)

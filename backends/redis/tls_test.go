@@ -11,7 +11,7 @@ import (
 )
 
 func freePort(t *testing.T) string {
-	_, port, err := net.SplitHostPort(closedAddress(t))
+	_, port, err := net.SplitHostPort(broker.FreeAddress(t))
 	check(t, err)
 	return port
 }

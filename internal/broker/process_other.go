@@ -19,3 +19,6 @@ func removeAfterExit(string) (dismiss func() error, err error) {
 }
 
 func ownProcessGroup() *syscall.SysProcAttr { return nil }
+
+// shutDownSocket does nothing here, where children get no copies of sockets.
+func shutDownSocket(uintptr) {}

@@ -172,3 +172,6 @@ func removeAfterExit(dir string) (dismiss func() error, err error) {
 }
 
 func ownProcessGroup() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true} }
+
+// shutDownSocket reaches children's copies too. Only Linux allows it on a listener.
+func shutDownSocket(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_RDWR) }

@@ -3,24 +3,10 @@ package broker
 import (
 	"crypto/rand"
 	"errors"
-	"fmt"
-	mathrand "math/rand/v2"
-	"net"
 	"os"
 	"path/filepath"
-	"strconv"
 	"sync"
 )
-
-const (
-	loopback = "127.0.0.1"
-
-	// Ports come from below every system's ephemeral range, so that no outgoing
-	// connection takes a broker's port while that broker is down.
-	firstPort, portCount = 20000, 5000
-)
-
-func address(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }
 
 // openSites keeps the garbage collector from closing the pipes that brokers' lives hang on.
 var openSites sync.Map
@@ -101,24 +87,4 @@ func (s *site) close() error {
 	s.cleanups = nil
 	openSites.Delete(s)
 	return err
-}
-
-// reservePort finds a free TCP port. It holds the UDP port of the same number as
-// a lock, which other test binaries respect and the system drops if this one dies.
-func reservePort() (port int, release func() error, err error) {
-	for range 200 {
-		port = firstPort + mathrand.IntN(portCount)
-		var lock net.PacketConn
-		if lock, err = net.ListenPacket("udp", address(port)); err != nil {
-			continue
-		}
-		var listener net.Listener
-		if listener, err = net.Listen("tcp", address(port)); err != nil {
-			lock.Close()
-			continue
-		}
-		listener.Close()
-		return port, lock.Close, nil
-	}
-	return 0, nil, fmt.Errorf("found no free port: %w", err)
 }

@@ -65,7 +65,7 @@ func (s *switchboard) track(conn net.Conn) trackedConn {
 func (s *switchboard) stop() {
 	s.end()
 	if s.listener != nil {
-		_ = s.listener.Close()
+		stopListening(s.listener)
 	}
 	s.connecting.Wait()
 	s.mu.Lock()
