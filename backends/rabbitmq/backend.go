@@ -55,7 +55,7 @@ func New(ctx context.Context, config Config) (driver.Backend, error) {
 		return nil, err
 	}
 	if b.mode == ModePlugin {
-		b.logger.Warn("mode=plugin keeps waiting messages on one node, and loses them if the broker crashes; mode=ttl does not")
+		b.logger.Warn("mode=plugin keeps waiting messages on one node, and can lose them if the broker crashes or restarts; mode=ttl does not")
 	}
 	return b, nil
 }

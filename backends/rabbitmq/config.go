@@ -30,8 +30,8 @@ type Mode string
 const (
 	// ModeTTL uses quorum queues with a time to live and a dead-letter exchange.
 	ModeTTL Mode = "ttl"
-	// ModePlugin uses the delayed-message exchange plugin, which loses waiting
-	// messages if the broker crashes.
+	// ModePlugin uses the delayed-message exchange plugin, which can lose waiting
+	// messages if the broker crashes or restarts.
 	ModePlugin Mode = "plugin"
 )
 

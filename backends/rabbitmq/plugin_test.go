@@ -15,13 +15,13 @@ func TestPlugin(t *testing.T) {
 
 	t.Run("Conformance", func(t *testing.T) {
 		h := harness(server, ModePlugin)
-		h.Kill = server.StopFault // the plugin is known to lose messages in a crash, and Open warns of it
+		h.Kill, h.Stop = nil, nil // the plugin itself loses messages in both, and Open warns of it
 		conformance.Run(t, h)
 	})
 
 	t.Run("OpenWarns", func(t *testing.T) {
 		t.Parallel()
-		newRig(t, server, usualNamespace).open("mode", "plugin").awaitLog("WARN", "loses them if the broker crashes")
+		newRig(t, server, usualNamespace).open("mode", "plugin").awaitLog("WARN", "can lose them if the broker crashes or restarts")
 	})
 
 	t.Run("DelaysBeyondItsTimer", func(t *testing.T) {
