@@ -93,20 +93,12 @@ func (sh *shell) silentAddress() string {
 	return listener.Addr().String()
 }
 
-// closedAddress refuses connections. Its port stays taken, so no other server gets it.
-func (sh *shell) closedAddress() string {
-	conn, err := net.Dial("tcp", sh.silentAddress())
-	sh.check(err)
-	sh.Cleanup(func() { conn.Close() })
-	return conn.LocalAddr().String()
-}
-
 func TestUnreachableBrokerFailsWithTheCause(t *testing.T) {
 	t.Parallel()
 	for name, url := range loginURLs {
 		t.Run(name, func(t *testing.T) {
 			sh := newShell(t)
-			address := sh.closedAddress()
+			address := broker.FreeAddress(t)
 			sh.env["ANYDELAY_BROKER"] = fmt.Sprintf(url, address)
 			for _, command := range []string{
 				"demo", "publish t x --in 1s", "publish t -f -", "cancel t -", "consume t -g g", "stats t",

@@ -143,7 +143,7 @@ func TestInterruptedCompareLeavesNothing(t *testing.T) {
 
 func TestCompareTakesTheConfigAndGoesOnPastAnUnreachableBroker(t *testing.T) {
 	sh := newShell(t)
-	sh.write("anydelay.yaml", fmt.Sprintf("brokers:\n  away: redis://:%s@%s\n  <b>file</b>: sqlite:new.db\n", password, sh.closedAddress()))
+	sh.write("anydelay.yaml", fmt.Sprintf("brokers:\n  away: redis://:%s@%s\n  <b>file</b>: sqlite:new.db\n", password, broker.FreeAddress(t)))
 	terminal, shown := sh.terminal()
 	p := sh.compare("--rate", "50", "--json", "report.json", "--html", "report.html")
 	p.Stderr = terminal

@@ -74,7 +74,7 @@ func TestForwardSettlesOnlyWhatKafkaHasTaken(t *testing.T) {
 
 func TestForwardAndRelayFailIfKafkaIsUnreachable(t *testing.T) {
 	sh := newShell(t)
-	url := "kafka://user:" + password + "@" + sh.closedAddress()
+	url := "kafka://user:" + password + "@" + broker.FreeAddress(t)
 	sh.command("forward", topic, "-g", group, "--to", url+"/plain?sasl=plain").exits(1).says("--to", "connection refused").hides(password)
 	sh.command("relay", "--broker", url+"?sasl=plain").exits(1).says("connection refused").hides(password)
 	sh.wantEmptyFolder()

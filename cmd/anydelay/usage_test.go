@@ -8,11 +8,13 @@ import (
 	"testing"
 
 	"github.com/spf13/cobra"
+
+	"github.com/anydelay/anydelay/internal/broker"
 )
 
 func TestWrongUsageNamesTheCauseAndDoesNothing(t *testing.T) {
 	sh := newShell(t)
-	address := sh.closedAddress()
+	address := broker.FreeAddress(t)
 	long := strings.Repeat("x", 2000)
 	for command, cause := range map[string]string{
 		"pubilsh":                  "publish",
