@@ -49,9 +49,7 @@ func (m *Member) serveGeneration(ctx context.Context) error {
 		return err
 	}
 	assigned, err := m.join(ctx, sizes)
-	m.mu.Lock()
-	m.note(err)
-	m.mu.Unlock()
+	m.note(err, always)
 	if err != nil {
 		return err
 	}
@@ -160,31 +158,39 @@ func (m *Member) heartbeatLoop(ctx context.Context) {
 		err := m.coordinator.Heartbeat(bounded, identity)
 		cancel()
 
-		m.mu.Lock()
-		if m.stable && m.identity == identity {
-			m.note(err)
-		}
-		m.mu.Unlock()
+		m.note(err, func() bool { return m.stable && m.identity == identity })
 		if err != nil {
 			m.report(ctx, err)
 		}
 	}
 }
 
-// note acts on what a join or a heartbeat found. It needs mu.
-func (m *Member) note(err error) {
+func always() bool { return true }
+
+// note acts on what a join or a heartbeat found, if that is still current, which it asks under mu.
+func (m *Member) note(err error, current func() bool) {
+	m.mu.Lock()
+	silence := time.Since(m.heard)
+	lostShares := current() && m.updateStanding(err, silence)
+	m.mu.Unlock()
+	// The user's log handler may be slow, so it runs outside the lock.
+	if lostShares {
+		m.config.Logger.Warn("lost the place in a Kafka consumer group, and will join again; recent messages may come again",
+			"kafka_group", m.config.Group, "silence", silence.Round(time.Millisecond), "error", err)
+	}
+}
+
+// updateStanding needs mu.
+func (m *Member) updateStanding(err error, silence time.Duration) (lostShares bool) {
 	switch {
 	case err == nil:
 		m.heard = time.Now()
-		return
+		return false
 	case errors.Is(err, kafka.RebalanceInProgress):
 		m.heard = time.Now()
-	case isRebalance(err) || time.Since(m.heard) > sessionTimeout:
+	case isRebalance(err) || silence > sessionTimeout:
 		// Other members may have the partitions by now.
-		if len(m.shares) > 0 {
-			m.config.Logger.Warn("lost the place in a Kafka consumer group, and will join again; recent messages may come again",
-				"kafka_group", m.config.Group, "silence", time.Since(m.heard).Round(time.Millisecond), "error", err)
-		}
+		lostShares = len(m.shares) > 0
 		for _, s := range m.shares {
 			m.dropShare(s)
 		}
@@ -193,7 +199,8 @@ func (m *Member) note(err error) {
 			m.identity = wire.Identity{}
 		}
 	default:
-		return
+		return false
 	}
 	m.wakeJoiner.Raise()
+	return lostShares
 }

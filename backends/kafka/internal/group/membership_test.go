@@ -1,0 +1,43 @@
+package group
+
+import (
+	"log/slog"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/segmentio/kafka-go"
+
+	"github.com/anydelay/anydelay/backends/kafka/internal/wire"
+	"github.com/anydelay/anydelay/internal/concur"
+)
+
+type writerFunc func(line string)
+
+func (f writerFunc) Write(line []byte) (int, error) {
+	f(string(line))
+	return len(line), nil
+}
+
+func TestASlowLogDoesNotHoldUpAMemberThatLostItsPlace(t *testing.T) {
+	share := &Share{}
+	m := &Member{wakeJoiner: concur.NewSignal(), heard: time.Now(), shares: map[wire.Partition]*Share{share.Partition: share}}
+	var lines []string
+	m.config.Logger = slog.New(slog.NewTextHandler(writerFunc(func(line string) {
+		lines = append(lines, line)
+		if !m.mu.TryLock() {
+			t.Error("the member logs while it holds its lock")
+			return
+		}
+		m.mu.Unlock()
+	}), nil))
+
+	m.note(kafka.UnknownMemberId, func() bool { return false })
+	if share.State() != Owned || len(lines) > 0 {
+		t.Fatalf("an outdated answer left the share in state %d, and logged %q", share.State(), lines)
+	}
+	m.note(kafka.UnknownMemberId, always)
+	if share.State() != Gone || len(lines) != 1 || !strings.Contains(lines[0], "lost the place") {
+		t.Errorf("the loss left the share in state %d, and logged %q", share.State(), lines)
+	}
+}
