@@ -106,12 +106,12 @@ func TestRelayFindsAnotherClientsLevels(t *testing.T) {
 	a := shared(t).newApp()
 	in := a.listen()
 	in.awaitOnce(a.publish(delay.After(2500*time.Millisecond, nil))...)
-	other := a.openApp(a.smallURL("namespace", a.backend.config.Namespace, "levels", "3s", "acks", "0"))
+	other := a.openApp(a.smallURL("namespace", a.backend.config.Namespace, "levels", "8s", "acks", "0"))
 	other.awaitLog("WARN", "use acks=all")
-	// A level is chosen by the time that is left, so the delay has room for a slow Publish.
-	in.awaitOnce(other.publish(delay.After(10*time.Second, nil))...)
-	if len(a.records(a.backend.names.level(ladder.Level(3*time.Second)))) == 0 {
-		t.Error("the message did not pass the other client's level")
+	// A level is chosen by the time that is left: this has room for a slow Publish, but not for a second pass.
+	in.awaitOnce(other.publish(delay.After(15*time.Second, nil))...)
+	if n := len(a.records(a.backend.names.level(ladder.Level(8 * time.Second)))); n != 1 {
+		t.Errorf("the other client's level has %d records, want 1", n)
 	}
 }
 
