@@ -46,6 +46,52 @@ func (c *Client) Stats(ctx context.Context, topic string) (Stats, error) {
 	return stats, nil
 }
 
+// Ping returns nil once the broker has answered. Unlike other calls, it makes only one try.
+func (c *Client) Ping(ctx context.Context) error {
+	pinger, err := driver.As[driver.Pinger](c.backend)
+	if err == nil {
+		err = c.callOnce(ctx, pinger.Ping)
+	}
+	if err != nil {
+		return fmt.Errorf("ping: %w", err)
+	}
+	return nil
+}
+
+// CreateGroup creates a group, unless it exists. From then on the group collects
+// what comes due, as it would after its first Consume.
+func (c *Client) CreateGroup(ctx context.Context, topic, group string) error {
+	return c.groupCall(ctx, "create on", topic, group, func(ctx context.Context) error {
+		creator, err := driver.As[driver.GroupCreator](c.backend)
+		if err != nil {
+			return err
+		}
+		return creator.CreateGroup(ctx, topic, group)
+	})
+}
+
+// Pause keeps a group's consumers, present and later, from starting handlers: from 2 s after
+// it returns until [Client.Resume]. Running handlers go on, and messages wait in the broker
+// with no attempt counted. A group that does not exist is an [ErrNoGroup].
+func (c *Client) Pause(ctx context.Context, topic, group string) error {
+	return c.setPaused(ctx, "pause", topic, group, true)
+}
+
+// Resume ends a group's pause, if it has one.
+func (c *Client) Resume(ctx context.Context, topic, group string) error {
+	return c.setPaused(ctx, "resume", topic, group, false)
+}
+
+func (c *Client) setPaused(ctx context.Context, verb, topic, group string, paused bool) error {
+	return c.groupCall(ctx, verb, topic, group, func(ctx context.Context) error {
+		pauser, err := driver.As[driver.Pauser](c.backend)
+		if err != nil {
+			return err
+		}
+		return pauser.SetPaused(ctx, topic, group, paused)
+	})
+}
+
 // DeleteGroup removes a group with its due messages and dead letters, so that
 // nothing more is kept for it. Stop its consumers first.
 func (c *Client) DeleteGroup(ctx context.Context, topic, group string) error {
@@ -66,13 +112,20 @@ func (c *Client) groupCall(ctx context.Context, verb, topic, group string, call 
 	return nil
 }
 
-// call runs a backend call with retries, and registers it so that Close can cancel it and wait for it.
+// call is callOnce with retries.
 func (c *Client) call(ctx context.Context, call func(context.Context) error) error {
+	return c.callOnce(ctx, func(bound context.Context) error {
+		return c.retryCall(ctx, func() error { return call(bound) })
+	})
+}
+
+// callOnce runs a backend call, and registers it so that Close can cancel it and wait for it.
+func (c *Client) callOnce(ctx context.Context, call func(context.Context) error) error {
 	if !c.calls.begin() {
 		return ErrClosed
 	}
 	defer c.calls.end()
 	bound, release := c.calls.cancelOnClose(ctx)
 	defer release()
-	return c.retryCall(ctx, func() error { return call(bound) })
+	return call(bound)
 }

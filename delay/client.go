@@ -20,6 +20,8 @@ type Client struct {
 	backend driver.Backend
 	logger  *slog.Logger
 	writer  *writer
+	// noTimers is the error of calls on timers, if the backend has none.
+	noTimers error
 
 	// Consumers are closed first, since their handlers may still make calls.
 	consumers, calls *callTracker
@@ -48,6 +50,7 @@ func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
 func New(b driver.Backend, opts ...Option) *Client {
 	c := &Client{backend: b, logger: newClientConfig(opts).logger, consumers: newCallTracker(), calls: newCallTracker()}
 	c.writer = newWriter(c.calls.closed, b)
+	_, c.noTimers = driver.As[driver.TimerKeeper](b)
 	c.close = sync.OnceValue(func() error {
 		c.consumers.close()
 		c.calls.close()

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/handling"
+	"github.com/anydelay/anydelay/internal/shared/safely"
 )
 
 var (
@@ -16,9 +18,13 @@ var (
 	// ErrClosed is returned by calls on a closed client, and by Consume calls that Close ended.
 	ErrClosed = errors.New("the client is closed")
 
-	// ErrNoGroup means that DeadLetters, Redrive, Discard or DeleteGroup named a
-	// group that has never consumed the topic, or has been deleted.
+	// ErrNoGroup means that DeadLetters, Redrive, Discard, Pause, Resume or DeleteGroup
+	// named a group that the topic has never had, or that has been deleted.
 	ErrNoGroup = driver.ErrNoGroup
+
+	// ErrRefused means that the broker refuses until an operator acts, as it does for a
+	// missing permission, a conflicting setting or data in a newer format.
+	ErrRefused = driver.ErrRefused
 )
 
 func invalidf(format string, args ...any) error {
@@ -42,6 +48,17 @@ func Permanent(err error) error {
 	}
 	return &permanentError{err}
 }
+
+// IsPermanent reports whether err, or an error that it wraps, came from [Permanent].
+func IsPermanent(err error) bool {
+	_, permanent := safely.AsType[*permanentError](err)
+	return permanent
+}
+
+// Snooze returns an error for a handler to return, so that the message comes again after d, at
+// most ten years. It is no failure: the group gets the same ID and attempt, and other groups
+// are not affected. Cancelling or replacing the message still reaches it.
+func Snooze(d time.Duration) error { return &handling.SnoozeError{Wait: d} }
 
 type retryAfterError struct {
 	error

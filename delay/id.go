@@ -11,6 +11,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
 // ID identifies a message and carries its due time. It is a UUID whose first 48
@@ -31,6 +32,10 @@ func NamedID(name string, due time.Time) ID {
 	sum := sha256.Sum256([]byte(name))
 	return newID(due, namedVersion, [10]byte(sum[:10]))
 }
+
+// TimerID returns the ID by which to cancel the [Timer] of that name, whatever its due time.
+// That also removes the dead letters of all its versions. The ID itself has no due time.
+func TimerID(name string) ID { return ID(payload.TimerID(name)) }
 
 func randomID(due time.Time) ID {
 	var random [10]byte
@@ -83,8 +88,13 @@ func (id ID) checkVersion() error {
 	return nil
 }
 
-// Due returns the due time, which was rounded up to the millisecond.
-func (id ID) Due() time.Time { return driver.ID(id).Due() }
+// Due returns the due time, which was rounded up to the millisecond. For a [TimerID] it is the zero time.
+func (id ID) Due() time.Time {
+	if driver.ID(id).IsTimer() {
+		return time.Time{}
+	}
+	return driver.ID(id).Due()
+}
 
 // String returns the ID as a lower-case UUID.
 func (id ID) String() string { return uuid.UUID(id).String() }

@@ -1,6 +1,7 @@
 package delay
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -21,11 +22,11 @@ func (c *Client) Publish(ctx context.Context, topic string, msgs ...Message) err
 	}
 	now := time.Now()
 	for i, msg := range msgs {
-		if err := checkID(msg.ID, now); err != nil {
+		if err := cmp.Or(payload.Check(driver.ID(msg.ID), msg.content(), now), msg.ID.checkVersion()); err != nil {
 			return invalidf("message %d: %w", i, err)
 		}
-		if err := msg.content().Check(); err != nil {
-			return invalidf("message %d: %w", i, err)
+		if msg.Timer != "" && c.noTimers != nil {
+			return fmt.Errorf("publish to %s: %w", topic, c.noTimers)
 		}
 	}
 	msgs = withoutReplaced(msgs)
@@ -34,7 +35,7 @@ func (c *Client) Publish(ctx context.Context, topic string, msgs ...Message) err
 		w := &write{kind: putKind, records: make([]driver.Record, 0, min(len(msgs), maxBatchRecords))}
 		for ; len(msgs) > 0 && len(w.records) < maxBatchRecords; msgs = msgs[1:] {
 			if record.Payload == nil {
-				record = driver.Record{ID: driver.ID(msgs[0].ID), Payload: msgs[0].content().Encode()}
+				record = msgs[0].record()
 			}
 			if w.bytes+len(record.Payload) > maxBatchBytes {
 				break
@@ -49,15 +50,18 @@ func (c *Client) Publish(ctx context.Context, topic string, msgs ...Message) err
 // Cancel withdraws messages from every group: no handler starts for them later
 // than one second after it has returned, unless they are published again.
 // Running handlers go on. An unknown ID is no error, but a zero ID is an
-// [ErrInvalid], as is any other that Publish would refuse.
+// [ErrInvalid], as is any other that Publish would refuse, except a [TimerID].
 func (c *Client) Cancel(ctx context.Context, topic string, ids ...ID) error {
 	if err := checkTopic(topic); err != nil {
 		return err
 	}
 	now := time.Now()
 	for i, id := range ids {
-		if err := checkID(id, now); err != nil {
+		if err := checkCancel(id, now); err != nil {
 			return invalidf("ID %d: %w", i, err)
+		}
+		if driver.ID(id).IsTimer() && c.noTimers != nil {
+			return fmt.Errorf("cancel on %s: %w", topic, c.noTimers)
 		}
 	}
 	return c.writeAll(ctx, "cancel on", topic, func() (*write, bool) {
@@ -70,33 +74,54 @@ func (c *Client) Cancel(ctx context.Context, topic string, ids ...ID) error {
 	})
 }
 
-func checkID(id ID, now time.Time) error {
-	if err := payload.CheckID(driver.ID(id), now); err != nil {
-		return err
-	}
-	return id.checkVersion()
+func checkCancel(id ID, now time.Time) error {
+	return cmp.Or(payload.CheckCancel(driver.ID(id), now), id.checkVersion())
 }
 
-// withoutReplaced keeps the last message of each named ID, because a call's
+// Reschedule puts msg in the place of the message that old addresses. It publishes first and
+// then cancels, so after an error both may be waiting, but never neither: call it again.
+// If old is msg's own ID or its [TimerID], publishing is all it takes, and nothing is cancelled.
+func Reschedule(ctx context.Context, p DelayPublisher, topic string, old ID, msg Message) error {
+	if err := checkCancel(old, time.Now()); err != nil {
+		return invalidf("the old ID: %w", err)
+	}
+	if err := p.Publish(ctx, topic, msg); err != nil || old == msg.ID || old == msg.replacementKey() {
+		return err
+	}
+	return p.Cancel(ctx, topic, old)
+}
+
+// replacementKey returns the ID that a message shares with those that it replaces, or zero if it replaces none.
+func (m Message) replacementKey() ID {
+	switch {
+	case m.Timer != "":
+		return TimerID(m.Timer)
+	case driver.ID(m.ID).Named():
+		return m.ID
+	}
+	return ID{}
+}
+
+// withoutReplaced keeps the last message of each named ID and timer, because a call's
 // batches may be stored in any order.
 func withoutReplaced(msgs []Message) []Message {
 	if len(msgs) < 2 {
 		return msgs
 	}
 	last := map[ID]int{}
-	named := 0
+	replacing := 0
 	for i, msg := range msgs {
-		if driver.ID(msg.ID).Named() {
-			last[msg.ID] = i
-			named++
+		if key := msg.replacementKey(); key != (ID{}) {
+			last[key] = i
+			replacing++
 		}
 	}
-	if named == len(last) {
+	if replacing == len(last) {
 		return msgs
 	}
-	kept := slices.Grow([]Message(nil), len(msgs)-named+len(last))
+	kept := slices.Grow([]Message(nil), len(msgs)-replacing+len(last))
 	for i, msg := range msgs {
-		if at, isNamed := last[msg.ID]; !isNamed || at == i {
+		if at, replaces := last[msg.replacementKey()]; !replaces || at == i {
 			kept = append(kept, msg)
 		}
 	}

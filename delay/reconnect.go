@@ -21,7 +21,7 @@ const (
 
 // isFatal reports whether err is one that retrying cannot fix.
 func isFatal(err error) bool {
-	return errors.Is(err, driver.ErrRefused) || errors.Is(err, ErrInvalid) || errors.Is(err, ErrNoGroup)
+	return errors.Is(err, driver.ErrRefused) || errors.Is(err, ErrInvalid) || errors.Is(err, ErrNoGroup) || errors.Is(err, errors.ErrUnsupported)
 }
 
 func reconnectBackoff(failures int) time.Duration {

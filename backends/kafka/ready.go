@@ -29,6 +29,8 @@ type entry struct {
 
 func (e *entry) Record() *envelope.Record { return &e.record }
 
+func (e *entry) Redelivered() bool { return false }
+
 func (e *entry) State() logengine.State {
 	switch {
 	case e.partition.cursor.State() == logengine.Lost:

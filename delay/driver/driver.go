@@ -36,13 +36,17 @@ var (
 	// It is the same value as delay.ErrInvalid.
 	ErrInvalid = errors.New("invalid argument")
 
-	// ErrNoGroup marks a dead-letter or delete call on a group that does not exist.
+	// ErrNoGroup marks a call on a group that does not exist.
 	// It is the same value as delay.ErrNoGroup.
 	ErrNoGroup = errors.New("no such group")
 
 	// ErrRefused marks a failure that lasts until an operator acts: a missing
 	// permission, a conflicting setting, or data in a newer format.
+	// It is the same value as delay.ErrRefused.
 	ErrRefused = errors.New("refused")
+
+	// ErrPaused is what Fetch returns while its group is paused: see [Pauser].
+	ErrPaused = errors.New("the group is paused")
 )
 
 // PartialError is the error of a Put that has stored some of its records, or may

@@ -15,7 +15,11 @@ func (id ID) Due() time.Time {
 
 // Named reports whether the ID was derived from a name, so that publishing it
 // again replaces the record.
-func (id ID) Named() bool { return id[6]>>4 == 8 }
+func (id ID) Named() bool { return id[6]>>4 == 8 && !id.IsTimer() }
+
+// IsTimer reports whether the ID stands for a timer's name, and so for all its versions.
+// Such an ID has no due time, and is never a record's own.
+func (id ID) IsTimer() bool { return id[0] == 0xfe && id[6]>>4 == 8 }
 
 // Record is a message as a backend sees it.
 type Record struct {
@@ -24,6 +28,9 @@ type Record struct {
 	// encoding: opaque, and under 540 KiB. A backend passes on a payload that
 	// is damaged or missing as it finds it, and the core makes it a dead letter.
 	Payload []byte
+	// Timer is the ID of the timer that this record is a version of, or zero. Only
+	// a [TimerKeeper] is given one. It need not be set in what a backend returns.
+	Timer ID
 }
 
 // Limit bounds one Fetch. Both fields are positive.
@@ -37,14 +44,21 @@ type Limit struct {
 // back to Renew and Settle, and modifies nothing in it.
 type Claim struct {
 	Record
-	// NotBefore is the time of a retry. The handler starts no earlier than this
-	// and no earlier than the ID's due time. It may be zero for a first attempt.
+	// NotBefore is the time of a retry or a redrive. The handler starts no earlier than
+	// this and no earlier than the ID's due time. It may be zero for a first attempt.
 	NotBefore time.Time
 	// Failures is the number of attempts that have failed in this group.
 	Failures int
-	// Checked is a reading of time.Now at which the record was known not to be
-	// cancelled or replaced, by any call that had returned. Usually it is when the
-	// request to claim was sent. If it is zero or old, the core renews first.
+	// Error and Note are those of the Retry that this claim follows. A redrive has neither.
+	Error string
+	Note  []byte
+	// Redelivered says that a consumer may have died while it held the record, since its
+	// last Retry or redrive. A Release does not clear it. It may be set without need,
+	// which costs two calls of the [StartKeeper] for each batch of such claims.
+	Redelivered bool
+	// Checked is a reading of time.Now at which the record was known not to be cancelled
+	// or replaced, nor its group paused, by any call that had returned. Usually it is when
+	// the request to claim was sent. If it is zero or old, the core renews first.
 	Checked time.Time
 	// Receipt is for the backend's own use, such as a delivery tag or an offset.
 	Receipt any
@@ -62,6 +76,9 @@ const (
 	// Lost means that another subscription has the record or will get it. The core
 	// ends a running handler's context, and otherwise settles the claim as Release.
 	Lost
+	// Paused is Held, in a group that is paused: see [Pauser]. The core lets a running
+	// handler go on, and otherwise settles the claim as Release.
+	Paused
 )
 
 // Action is what becomes of a settled claim's record, in its group alone.
@@ -74,6 +91,7 @@ const (
 	// this one included, can fetch it at once.
 	Release
 	// Retry delivers the record again at Outcome.At, up to ten years ahead.
+	// A snooze is a Retry whose Failures have not risen.
 	Retry
 	// Bury makes the record a dead letter.
 	Bury
@@ -88,8 +106,16 @@ type Outcome struct {
 	At time.Time
 	// Failures is the next claim's Failures for Retry, and the dead letter's for Bury.
 	Failures int
-	// Error is the dead letter's error: valid UTF-8, at most 4 KiB.
+	// Error is the last failure, for Retry and Bury: valid UTF-8, at most 4 KiB.
 	Error string
+	// Note is what the core remembers from a Retry to the next claim: opaque, at most
+	// 256 bytes, and usually empty. Only a [TimerKeeper] must keep it.
+	Note []byte
+	// Letter, with Retry, is a dead letter to add for this group alone: an occurrence that
+	// a schedule gave up on. It is a further version of the claim's timer, with an ID of
+	// its own that is due, and replaces nothing but a letter with that ID. It is stored no
+	// later than the retry, and not for a claim that is lost. Only a [TimerKeeper] is given one.
+	Letter *DeadLetter
 }
 
 // DeadLetter is a record that a group gave up on.

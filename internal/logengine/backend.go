@@ -28,16 +28,27 @@ type Backend struct {
 	transport Transport
 	config    Config
 	readers   *marks.Readers
+	timers    *timers
 }
 
 // New returns a backend that owns the transport.
 func New(t Transport, config Config) *Backend {
-	return &Backend{Housekeeper: t, transport: t, config: config, readers: marks.NewReaders(t, config.Keep, config.Logger)}
+	b := &Backend{Housekeeper: t, transport: t, config: config, readers: marks.NewReaders(t, config.Keep, config.Logger)}
+	b.timers = newTimers(b)
+	return b
 }
 
-// Cancel implements [driver.Backend].
-func (b *Backend) Cancel(ctx context.Context, topic string, ids []driver.ID) error {
-	return marks.Cancel(ctx, b.transport.Marks(topic), ids)
+// Subscribe implements [driver.Backend].
+func (b *Backend) Subscribe(ctx context.Context, topic, name string) (driver.Subscription, error) {
+	g, err := EnsureGroup(ctx, b.transport, topic, name)
+	if err != nil {
+		return nil, err
+	}
+	receiver, err := g.Join(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return b.newSubscription(topic, receiver), nil
 }
 
 // Stats implements [driver.Backend].
@@ -60,6 +71,7 @@ func (b *Backend) DeleteGroup(ctx context.Context, topic, name string) error {
 
 // Close implements [driver.Backend].
 func (b *Backend) Close() error {
+	b.timers.close()
 	b.readers.Close()
 	return b.transport.Close()
 }

@@ -46,6 +46,11 @@ func (b *Backend) Put(ctx context.Context, topic string, records []driver.Record
 	return &driver.PartialError{Err: err, Resume: p.resume}
 }
 
+// Cancel implements [driver.Backend].
+func (b *Backend) Cancel(ctx context.Context, topic string, ids []driver.ID) error {
+	return marks.Cancel(ctx, b.transport.Marks(topic), ids)
+}
+
 func mayBeStored(w Write) bool { return !w.Failed() }
 
 // put is the progress of one Put. It needs no lock, since concurrent calls have separate ranges.

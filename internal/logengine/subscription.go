@@ -33,18 +33,9 @@ type receipt struct {
 
 func receiptOf(claim *driver.Claim) *receipt { return claim.Receipt.(*receipt) }
 
-// Subscribe implements [driver.Backend].
-func (b *Backend) Subscribe(ctx context.Context, topic, name string) (driver.Subscription, error) {
-	g, err := EnsureGroup(ctx, b.transport, topic, name)
-	if err != nil {
-		return nil, err
-	}
-	receiver, err := g.Join(ctx)
-	if err != nil {
-		return nil, err
-	}
+func (b *Backend) newSubscription(topic string, receiver Receiver) *subscription {
 	reader, release := b.readers.Acquire(topic)
-	return &subscription{receiver: receiver, marks: reader, releaseMarks: release}, nil
+	return &subscription{receiver: receiver, marks: reader, releaseMarks: release}
 }
 
 // Fetch drops what is withdrawn or repeated. If the marks cannot be read it leaves
@@ -71,6 +62,7 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 	claims := make([]*driver.Claim, len(receipts))
 	for i, r := range receipts {
 		claims[i] = r.Record().Claim(checked, r)
+		claims[i].Redelivered = r.Redelivered()
 	}
 	_ = s.receiver.Ack(ctx, append(dropped, finished...)) // one that comes again is dropped again
 	return claims, nil

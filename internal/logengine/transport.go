@@ -85,6 +85,8 @@ type FetchObserver interface {
 type Delivery interface {
 	Record() *envelope.Record
 	State() State
+	// Redelivered is [driver.Claim.Redelivered].
+	Redelivered() bool
 }
 
 // State says whose a delivery is. It only ever moves down this list.

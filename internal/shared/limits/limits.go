@@ -12,6 +12,7 @@ const (
 	KeyBytes    = 1 << 10
 	Headers     = 64
 	HeaderBytes = 16 << 10
+	TimerBytes  = 256
 
 	// Delay is ten years with the most leap days that they can hold.
 	Delay = (10*365 + 3) * 24 * time.Hour

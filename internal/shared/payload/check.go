@@ -18,6 +18,9 @@ func Check(id driver.ID, c Content, now time.Time) error {
 	if err := CheckID(id, now); err != nil {
 		return err
 	}
+	if id.Named() && c.Timer() != "" {
+		return errors.New("a named message cannot also be a timer: make it with Timer")
+	}
 	return c.Check()
 }
 
@@ -26,7 +29,11 @@ func CheckID(id driver.ID, now time.Time) error {
 	due := id.Due()
 	switch {
 	case id == driver.ID{}:
-		return errors.New("the ID is zero: make messages with After, At or Named")
+		return errors.New("the ID is zero: make messages with After, At, Named or Timer")
+	case id == refusedTimer:
+		return fmt.Errorf("a timer's name must be 1 to %d bytes of UTF-8", limits.TimerBytes)
+	case id.IsTimer():
+		return errors.New("the ID is a TimerID, which only addresses a timer: make the message with Timer")
 	case due.UnixMilli() == 0:
 		return errors.New("the due time must be after 1970")
 	case due.Sub(now) > limits.Delay+time.Second: // the second allows for rounding up
@@ -37,9 +44,20 @@ func CheckID(id driver.ID, now time.Time) error {
 	return nil
 }
 
+// CheckCancel fails if the ID can be neither a message's nor a timer's.
+func CheckCancel(id driver.ID, now time.Time) error {
+	if id.IsTimer() && id != refusedTimer {
+		return nil
+	}
+	return CheckID(id, now)
+}
+
 // Check reports the first limit that the content breaks.
 func (c Content) Check() error {
+	timer, isTimer := c.Fields[timerTag]
 	switch {
+	case isTimer && !isTimerName(timer):
+		return fmt.Errorf("the timer's name %.80q must be 1 to %d bytes of UTF-8", timer, limits.TimerBytes)
 	case len(c.Body) > limits.BodyBytes:
 		return fmt.Errorf("the body has %d bytes; the limit is %d KiB", len(c.Body), limits.BodyBytes>>10)
 	case len(c.Key) > limits.KeyBytes:

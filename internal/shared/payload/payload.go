@@ -23,7 +23,7 @@ const (
 )
 
 // knownTags are the fields that this release understands.
-var knownTags []fields.Tag
+var knownTags = []fields.Tag{timerTag}
 
 var (
 	// ErrDamaged means that the bytes are not a payload of any version.

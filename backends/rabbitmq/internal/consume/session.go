@@ -64,6 +64,8 @@ type delivery struct {
 
 func (d *delivery) Record() *envelope.Record { return &d.record }
 
+func (d *delivery) Redelivered() bool { return false }
+
 func (d *delivery) State() logengine.State {
 	if d.session.lost() {
 		return logengine.Lost
