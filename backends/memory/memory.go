@@ -78,6 +78,8 @@ func (b *backend) Put(_ context.Context, topic string, records []driver.Record) 
 	t := b.topic(topic)
 	for _, record := range records {
 		t.remove(record.ID)
+		t.withdrawVersions(record.Timer)
+		t.addVersion(record)
 		t.scheduled.put(&entry{Record: record, at: record.ID.Due()})
 	}
 	t.notify()
@@ -89,6 +91,9 @@ func (b *backend) Cancel(_ context.Context, topic string, ids []driver.ID) error
 	defer b.mu.Unlock()
 	t := b.topic(topic)
 	for _, id := range ids {
+		for version := range t.timers[id] {
+			t.remove(version)
+		}
 		t.remove(id)
 	}
 	return nil
@@ -140,12 +145,22 @@ func (b *backend) Redrive(_ context.Context, topicName, groupName string, ids []
 }
 
 func (b *backend) Discard(_ context.Context, topicName, groupName string, ids []driver.ID) (count int, err error) {
-	err = b.withGroup(topicName, groupName, func(_ *topic, g *group) { count = len(g.takeDead(ids)) })
+	err = b.withGroup(topicName, groupName, func(t *topic, g *group) {
+		for _, record := range g.takeDead(ids) {
+			t.forgetIfGone(record)
+			count++
+		}
+	})
 	return count, err
 }
 
 func (b *backend) DeleteGroup(_ context.Context, topicName, groupName string) error {
-	return b.withGroup(topicName, groupName, func(t *topic, _ *group) { delete(t.groups, groupName) })
+	return b.withGroup(topicName, groupName, func(t *topic, _ *group) {
+		delete(t.groups, groupName)
+		for timer := range t.timers {
+			t.forgetGoneVersions(timer)
+		}
+	})
 }
 
 func (b *backend) Close() error { return nil }

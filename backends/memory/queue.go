@@ -12,6 +12,8 @@ type entry struct {
 	driver.Record
 	at        time.Time // when it is due, or retried
 	failures  int
+	lastError string
+	note      []byte
 	heapIndex int // in its dueQueue
 
 	// These say who holds the entry, while it is claimed.

@@ -22,9 +22,9 @@ type subscription struct {
 
 func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver.Claim, error) {
 	for {
-		claims, wait, changed := s.claimDue(limit)
-		if len(claims) > 0 {
-			return claims, nil
+		claims, wait, changed, err := s.claimDue(limit)
+		if len(claims) > 0 || err != nil {
+			return claims, err
 		}
 		// With nothing scheduled, set no timer, so that synctest can report a test that would wait forever.
 		var due <-chan time.Time
@@ -40,9 +40,12 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 	}
 }
 
-func (s *subscription) claimDue(limit driver.Limit) (claims []*driver.Claim, wait time.Duration, changed <-chan struct{}) {
+func (s *subscription) claimDue(limit driver.Limit) (claims []*driver.Claim, wait time.Duration, changed <-chan struct{}, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.group.paused {
+		return nil, 0, nil, driver.ErrPaused
+	}
 	now := time.Now()
 	s.topic.distributeDue(now)
 	for bytes := 0; len(claims) < limit.Records && bytes < limit.Bytes; {
@@ -51,13 +54,13 @@ func (s *subscription) claimDue(limit driver.Limit) (claims []*driver.Claim, wai
 			break
 		}
 		e.holder = s
-		e.claim = &driver.Claim{Record: e.Record, NotBefore: e.at, Failures: e.failures, Checked: now}
+		e.claim = &driver.Claim{Record: e.Record, NotBefore: e.at, Failures: e.failures, Error: e.lastError, Note: e.note, Checked: now}
 		s.group.claimed[e.ID] = e
 		claims = append(claims, e.claim)
 		bytes += len(e.Payload)
 	}
 	wait = s.group.waiting.untilFirst(now, s.topic.scheduled.untilFirst(now, never))
-	return claims, wait, s.topic.nextChange()
+	return claims, wait, s.topic.nextChange(), nil
 }
 
 // entryOf returns nil if the record was cancelled, replaced or settled. The caller holds mu.
@@ -75,6 +78,8 @@ func (s *subscription) Renew(_ context.Context, claims []*driver.Claim) ([]drive
 	for i, claim := range claims {
 		if s.entryOf(claim) == nil {
 			statuses[i] = driver.Withdrawn
+		} else if s.group.paused {
+			statuses[i] = driver.Paused
 		}
 	}
 	return statuses, nil
@@ -91,10 +96,15 @@ func (s *subscription) Settle(_ context.Context, outcomes []driver.Outcome) erro
 		switch outcome.Action {
 		case driver.Done:
 			delete(s.group.claimed, e.ID)
+			s.topic.forgetIfGone(e.Record)
 		case driver.Release:
 			s.requeue(e)
 		case driver.Retry:
-			e.at, e.failures = outcome.At, outcome.Failures
+			if letter := outcome.Letter; letter != nil {
+				s.group.dead[letter.ID] = *letter
+				s.topic.addVersion(letter.Record)
+			}
+			e.at, e.failures, e.lastError, e.note = outcome.At, outcome.Failures, outcome.Error, outcome.Note
 			s.requeue(e)
 		case driver.Bury:
 			delete(s.group.claimed, e.ID)

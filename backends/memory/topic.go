@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -12,7 +13,8 @@ type topic struct {
 	scheduled *dueQueue // not yet due
 	kept      *dueQueue // due while there was no group
 	groups    map[string]*group
-	changed   chan struct{} // closed when a waiting Fetch should look again; nil if none waits
+	timers    map[driver.ID]map[driver.ID]bool // each timer's versions that are somewhere in the topic
+	changed   chan struct{}                    // closed when a waiting Fetch should look again; nil if none waits
 }
 
 // group has each of its records in one of three states. Fetch moves a record from waiting
@@ -22,10 +24,13 @@ type group struct {
 	waiting *dueQueue // due, or to be retried
 	claimed map[driver.ID]*entry
 	dead    map[driver.ID]driver.DeadLetter
+
+	paused        bool
+	reservedUntil time.Time
 }
 
 func newTopic() *topic {
-	return &topic{scheduled: newQueue(), kept: newQueue(), groups: map[string]*group{}}
+	return &topic{scheduled: newQueue(), kept: newQueue(), groups: map[string]*group{}, timers: map[driver.ID]map[driver.ID]bool{}}
 }
 
 // distributeDue gives every group its own copy of what has come due.
@@ -50,14 +55,38 @@ func (t *topic) join(name string) *group {
 	return g
 }
 
-func (t *topic) remove(id driver.ID) {
+// find returns a record that is somewhere in the topic.
+func (t *topic) find(id driver.ID) (driver.Record, bool) {
+	e := cmp.Or(t.scheduled.byID[id], t.kept.byID[id])
+	for _, g := range t.groups {
+		if letter, dead := g.dead[id]; dead {
+			return letter.Record, true
+		}
+		e = cmp.Or(e, g.waiting.byID[id], g.claimed[id])
+	}
+	if e == nil {
+		return driver.Record{}, false
+	}
+	return e.Record, true
+}
+
+// withdraw removes a record from everywhere but the dead letters.
+func (t *topic) withdraw(id driver.ID) {
 	t.scheduled.remove(id)
 	t.kept.remove(id)
 	for _, g := range t.groups {
 		g.waiting.remove(id)
 		delete(g.claimed, id)
+	}
+}
+
+func (t *topic) remove(id driver.ID) {
+	record, _ := t.find(id)
+	t.withdraw(id)
+	for _, g := range t.groups {
 		delete(g.dead, id)
 	}
+	t.forgetIfGone(record)
 }
 
 func (t *topic) nextChange() <-chan struct{} {

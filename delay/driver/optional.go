@@ -64,17 +64,20 @@ type Pauser interface {
 // RateKeeper is the optional interface that lets a group's consumers share a rate.
 // They do so by reserving spans of time that do not overlap.
 type RateKeeper interface {
-	// Reserve returns r.From, or the end of the group's last reservation if that is later. Unless
-	// that time is after r.Latest, it also reserves r.Span from then on, as one atomic step. It never
-	// reads a clock to decide. A reservation may be forgotten two minutes after its end.
+	// Reserve returns the end of the group's last reservation if that is between r.From and r.StaleAfter,
+	// and otherwise r.From. Unless that time is after r.Latest, it also reserves r.Span from then on, as one
+	// atomic step. It never reads a clock to decide. A reservation may be forgotten two minutes after its end.
 	Reserve(ctx context.Context, topic, group string, r Reservation) (start time.Time, err error)
 }
 
-// Reservation asks for a span of time. All three fields are whole microseconds.
+// Reservation asks for a span of time. Its fields are whole microseconds.
 type Reservation struct {
 	From   time.Time     // at most a minute ago
 	Latest time.Time     // not before From
 	Span   time.Duration // at most a day and two minutes
+	// StaleAfter is after Latest, or zero for never. A reservation that ends later still was made
+	// at a slower rate, or by a wrong clock, and must not hold up the group.
+	StaleAfter time.Time
 }
 
 // StartKeeper is the optional interface by which the core finds a message that kills its consumers.
