@@ -22,13 +22,12 @@ const (
 	countDead    = "SELECT count(*) FROM anydelay_deliveries INDEXED BY anydelay_deliveries_by_time WHERE grp = ? AND ready_at IS NULL"
 
 	selectDead = `
-		SELECT d.id, m.payload, d.failures, d.error, d.failed_at
+		SELECT d.id, ` + deliveryPayload + `, d.failures, d.error, d.failed_at
 		FROM anydelay_deliveries d INDEXED BY anydelay_deliveries_by_time
-		LEFT JOIN anydelay_messages m ON m.topic = d.topic AND m.id = d.id
 		WHERE d.grp = ? AND d.ready_at IS NULL AND d.topic = ? AND d.id > ? ORDER BY d.id`
 
 	deadDelivery = " WHERE topic = ? AND id = ? AND grp = ? AND ready_at IS NULL"
-	redriveDead  = "UPDATE anydelay_deliveries SET ready_at = ?, failures = NULL, retry_at = NULL, failed_at = NULL, error = NULL" + deadDelivery
+	redriveDead  = "UPDATE anydelay_deliveries SET ready_at = ?1, retry_at = ?1, failures = NULL, failed_at = NULL, error = NULL" + deadDelivery
 	deleteDead   = "DELETE FROM anydelay_deliveries" + deadDelivery
 )
 
@@ -112,7 +111,11 @@ func (b *backend) deadPage(ctx context.Context, topicName, groupName string, aft
 
 func (b *backend) Redrive(ctx context.Context, topicName, groupName string, ids []driver.ID) (int, error) {
 	return b.changeDead(ctx, topicName, groupName, ids, func(c *conn, t topic, g group, id []byte) (int64, error) {
-		return c.change(redriveDead, b.now().UnixMilli(), t.key, id, g.key)
+		changed, err := c.change(redriveDead, b.now().UnixMilli(), t.key, id, g.key)
+		if changed == 0 || !t.hasCopies {
+			return changed, err
+		}
+		return changed, c.exec(flagCopy, t.key, id, g.key)
 	})
 }
 
@@ -122,7 +125,7 @@ func (b *backend) Discard(ctx context.Context, topicName, groupName string, ids 
 		if changed == 0 {
 			return 0, err
 		}
-		return changed, t.deleteIfUnowed(c, id)
+		return changed, t.cleanUpStored(c, g, id)
 	})
 }
 
@@ -133,8 +136,7 @@ func (b *backend) changeDead(ctx context.Context, topicName, groupName string, i
 	// The first round runs even with no IDs, to report a missing group.
 	for {
 		batch, count := ids[:min(len(ids), batchSize)], 0
-		err := b.db.write(ctx, func(c *conn) error {
-			t, g, err := b.findGroup(c, topicName, groupName)
+		err := b.writeGroup(ctx, topicName, groupName, func(c *conn, t topic, g group) (err error) {
 			for i := 0; err == nil && i < len(batch); i++ {
 				var changed int64
 				changed, err = change(c, t, g, batch[i][:])

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"runtime"
+	"strconv"
 	"testing"
 	"time"
 
@@ -101,6 +102,47 @@ func BenchmarkPublishAndDrain(tb *testing.B) {
 				b.ReportMetric(drain/bare, "drain/insert")
 			}
 		})
+	}
+}
+
+// BenchmarkReplaceTimers wants replace/publish of 0.7 or more. The two files take
+// turns, so that a change in the machine's load falls on both.
+func BenchmarkReplaceTimers(tb *testing.B) {
+	const names, rounds, perRound = 100_000, 10, 5000
+	due := scattered(time.Hour)
+	plain := func(n int) delay.Message {
+		return delay.At(due(n), workload.Body(n, workload.BodySize))
+	}
+	timer := func(n int) delay.Message {
+		return delay.Timer(strconv.Itoa(n), due(n), workload.Body(n, workload.BodySize))
+	}
+	fill := func(message func(int) delay.Message) bench {
+		b, batch := newBench(tb), make([]delay.Message, 1000)
+		for n := 0; n < names; n += len(batch) {
+			for i := range batch {
+				batch[i] = message(n + i)
+			}
+			check(b, b.topic.Client.Publish(b.Context(), b.topic.Name, batch...))
+		}
+		return b
+	}
+	rate := func(b bench, message func(int) delay.Message) float64 {
+		calls, err := workload.Call(b.Context(), callers, perRound, func(ctx context.Context, _ int) error {
+			return b.topic.Client.Publish(ctx, b.topic.Name, message(rand.N(names)))
+		})
+		check(b, err)
+		return calls.PerSecond / rounds
+	}
+	for tb.Loop() {
+		messages, timers := fill(plain), fill(timer)
+		var published, replaced float64
+		for range rounds {
+			published += rate(messages, plain)
+			replaced += rate(timers, timer)
+		}
+		tb.ReportMetric(published, "published/s")
+		tb.ReportMetric(replaced, "replaced/s")
+		tb.ReportMetric(replaced/published, "replace/publish")
 	}
 }
 

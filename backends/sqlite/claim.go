@@ -21,9 +21,8 @@ const (
 
 	// A retry is claimed ahead of its time, but another consumer's claim only once its lease has ended.
 	selectReady = `
-		SELECT d.id, m.payload, d.failures, d.retry_at, d.owner
+		SELECT d.id, ` + deliveryPayload + `, d.failures, d.retry_at, d.owner, d.error, d.failed_at
 		FROM anydelay_deliveries d INDEXED BY anydelay_deliveries_by_time
-		LEFT JOIN anydelay_messages m ON m.topic = d.topic AND m.id = d.id
 		WHERE d.grp = ? AND d.topic = ? AND d.ready_at <= ? AND (d.owner IS NULL OR d.ready_at <= ?) ORDER BY d.ready_at`
 
 	claimPastCursor = `
@@ -54,7 +53,7 @@ func (s *subscription) claim(ctx context.Context, limit driver.Limit) ([]*driver
 		checked = time.Now()
 		now := s.backend.now()
 		expires = s.leaseEnd(now)
-		t, g, err := s.backend.findGroup(c, s.topic, s.group)
+		t, g, err := s.backend.findActiveGroup(c, s.topic, s.group)
 		if err != nil {
 			return err
 		}
@@ -96,10 +95,7 @@ func (s *subscription) merge(batch *claimBatch, unclaimed, ready *rows, limit in
 			if own := s.ownClaim(ready.row); own != nil {
 				batch.expired = append(batch.expired, own)
 			} else if r := batch.add(ready.row); r != nil {
-				r.claim.Failures = int(max(ready.row.int(2), 0))
-				if retryAt := ready.row.int(3); retryAt > 0 {
-					r.claim.NotBefore = time.UnixMilli(retryAt)
-				}
+				readDelivery(&r.claim, ready.row)
 				batch.ready = append(batch.ready, r)
 			}
 			ready.next()
@@ -110,6 +106,18 @@ func (s *subscription) merge(batch *claimBatch, unclaimed, ready *rows, limit in
 		default:
 			return
 		}
+	}
+}
+
+// readDelivery fills in what a row of selectReady says of earlier attempts.
+func readDelivery(claim *driver.Claim, ready row) {
+	claim.Failures, claim.Error = int(max(ready.int(2), 0)), ready.text(5)
+	if retryAt := ready.int(3); retryAt > 0 {
+		claim.NotBefore = time.UnixMilli(retryAt)
+	}
+	claim.Note, claim.Redelivered = ready.attemptState(6)
+	if ready[4] != nil {
+		claim.Redelivered = true // its owner's lease ran out
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -93,6 +94,37 @@ func TestBacklogThatFillsTheDiskDrains(t *testing.T) {
 		}
 		drain(t, subscribe(t, open(t, path, Config{}), "topic", "group"), stored)
 		put(t, b, "topic", time.Now(), 10)
+	})
+}
+
+func TestTimersThatFillTheDiskCanBeCancelledAndDrained(t *testing.T) {
+	inMountNamespace(t, func() {
+		b, ctx := open(t, smallDisk(t, "4m"), Config{}), t.Context()
+		sub := subscribe(t, b, "topic", "group")
+		var timers []driver.ID
+		for {
+			record := timerVersion(strconv.Itoa(len(timers)), newID(time.Now()), strings.Repeat("x", 8000))
+			if err := b.Put(ctx, "topic", []driver.Record{record}); err != nil {
+				wantError(t, err, errDiskFull, "disk is full")
+				break
+			}
+			timers = append(timers, record.Timer)
+		}
+		wantError(t, b.Put(ctx, "topic", []driver.Record{timerVersion("0", newID(time.Now()), strings.Repeat("x", 80_000))}), errDiskFull, "full")
+		wantRowsInEach(t, b, []string{"anydelay_messages", "anydelay_timers"}, int64(len(timers)))
+
+		_, err := b.Reserve(ctx, "topic", "group", driver.Reservation{From: fixtureTime, Latest: fixtureTime})
+		check(t, errors.Join(err, b.SetPaused(ctx, "topic", "group", true), b.SetPaused(ctx, "topic", "group", false),
+			b.SaveStarts(ctx, "topic", "group", "consumer", make([]byte, 8<<10)), b.Cancel(ctx, "topic", timers[:100])))
+		drain(t, sub, len(timers)-100)
+	})
+}
+
+func TestVersion1OpensOnADiskThatItsPublishersFilled(t *testing.T) {
+	inMountNamespace(t, func() {
+		path := filepath.Join(filepath.Dir(smallDisk(t, "1m")), "v1.db") // about what Put leaves free
+		check(t, os.CopyFS(filepath.Dir(path), os.DirFS("testdata")))
+		wantFixtureContents(t, open(t, path, Config{}))
 	})
 }
 

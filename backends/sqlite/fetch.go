@@ -57,7 +57,7 @@ func (s *subscription) untilClaimable(ctx context.Context) (time.Duration, error
 	}
 	err := s.backend.db.read(ctx, func(c *conn) error {
 		next = s.backend.now().Add(pollInterval)
-		t, g, err := s.backend.findGroup(c, s.topic, s.group)
+		t, g, err := s.backend.findActiveGroup(c, s.topic, s.group)
 		if err != nil {
 			return err
 		}

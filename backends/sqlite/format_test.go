@@ -59,6 +59,9 @@ func wantFixtureContents(t *testing.T, b *backend) {
 	if retry := claims[1]; retry.Failures != 2 || !retry.NotBefore.Equal(fixtureTime.Add(time.Hour)) {
 		t.Errorf("the retry has %d failures and starts at %v", retry.Failures, retry.NotBefore)
 	}
+	if !claims[0].Redelivered || claims[1].Redelivered || claims[2].Redelivered {
+		t.Error("exactly the claim whose lease ran out must be redelivered")
+	}
 	wantFixtureRecord(t, fetch(t, subscribe(t, b, "mail", "first"), 1)[0].Record, "kept", fixtureTime)
 
 	dead := deadLetters(t, b, "orders", "billing")
@@ -165,6 +168,10 @@ func TestQueriesUseIndexes(t *testing.T) {
 		"releaseOwned": releaseOwned, "retryOwned": retryOwned, "buryOwned": buryOwned,
 		"countAfter": countAfter, "countBetween": countBetween, "countReady": countReady, "countDead": countDead,
 		"selectDead": selectDead, "redriveDead": redriveDead, "deleteDead": deleteDead,
+		"selectVersion": selectVersion, "deleteTimer": deleteTimer, "selectPayload": selectPayload, "replaceMessage": replaceMessage,
+		"deleteUnlessDead": deleteUnlessDead, "deleteCopy": deleteCopy, "flagCopy": flagCopy, "copyForDeliveries": copyForDeliveries,
+		"copiesOfID": copiesOfID, "copiesOfTimer": copiesOfTimer, "redrivenCopies": redrivenCopies, "unflagDeadCopies": unflagDeadCopies,
+		"deletePause": deletePause, "selectReservation": selectReservation, "selectStarts": selectStarts, "deleteStarts": deleteStarts,
 	}
 	// Each search narrows by an ID, a time or a group, not by the topic alone.
 	for name, query := range queries {

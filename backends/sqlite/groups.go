@@ -28,7 +28,14 @@ const (
 )
 
 func (b *backend) Subscribe(ctx context.Context, topicName, groupName string) (driver.Subscription, error) {
-	err := b.db.writeDurably(ctx, func(c *conn) error {
+	if err := b.CreateGroup(ctx, topicName, groupName); err != nil {
+		return nil, err
+	}
+	return &subscription{backend: b, topic: topicName, group: groupName, held: map[driver.ID]*receipt{}}, nil
+}
+
+func (b *backend) CreateGroup(ctx context.Context, topicName, groupName string) error {
+	return b.db.writeDurably(ctx, func(c *conn) error {
 		t, err := b.ensureTopic(c, topicName)
 		if err != nil || slices.ContainsFunc(t.groups, func(g group) bool { return g.name == groupName }) {
 			return err
@@ -40,21 +47,14 @@ func (b *backend) Subscribe(ctx context.Context, topicName, groupName string) (d
 		}
 		return c.exec(insertGroup, t.key, groupName, cursor)
 	})
-	if err != nil {
-		return nil, err
-	}
-	return &subscription{backend: b, topic: topicName, group: groupName, held: map[driver.ID]*receipt{}}, nil
 }
 
 // DeleteGroup removes the group's row last, so that after a crash its remaining
 // messages still belong to it, and are not kept for the next group.
 func (b *backend) DeleteGroup(ctx context.Context, topicName, groupName string) error {
 	for gone := false; !gone; {
-		err := b.db.write(ctx, func(c *conn) error {
-			t, g, err := b.findGroup(c, topicName, groupName)
-			if err == nil {
-				gone, err = t.deleteGroupBatch(c, g, b.now())
-			}
+		err := b.writeGroup(ctx, topicName, groupName, func(c *conn, t topic, g group) (err error) {
+			gone, err = t.deleteGroupBatch(c, g, b.now())
 			return err
 		})
 		if err != nil {
@@ -87,21 +87,40 @@ func (t topic) deleteGroupBatch(c *conn, g group, now time.Time) (gone bool, err
 	}
 	share := slices.Concat(delivered, unclaimed)
 	for i := range share {
-		if err := t.deleteIfUnowed(c, share.bytes(i)); err != nil {
+		if err := t.cleanUpStored(c, g, share.bytes(i)); err != nil {
 			return false, err
 		}
 	}
 
 	switch {
 	case len(share) < deleteBatchSize:
-		if err := c.exec(deleteGroup, g.key); err != nil {
-			return false, err
-		}
-		return true, c.exec(deleteUnusedTopic, t.key)
+		return true, t.deleteGroupRows(c, g)
 	case len(unclaimed) > 0:
 		return false, c.exec(moveCursor, unclaimed[len(unclaimed)-1], g.key)
 	}
 	return false, nil
+}
+
+// deleteGroupRows deletes a group that has no messages, and the topic too if it is then unused.
+func (t topic) deleteGroupRows(c *conn, g group) error {
+	for _, table := range groupStateTables {
+		if err := c.exec("DELETE FROM "+table+ofGroup, t.key, g.key); err != nil {
+			return err
+		}
+	}
+	if err := c.exec(deleteGroup, g.key); err != nil {
+		return err
+	}
+	if deleted, err := c.change(deleteUnusedTopic, t.key); deleted == 0 {
+		return err
+	}
+	// The first release leaves rows in these tables when it deletes a message or a group.
+	for _, table := range addedTables {
+		if err := c.exec("DELETE FROM "+table+" WHERE topic = ?", t.key); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // firstColumn reads up to limit rows, and closes them.

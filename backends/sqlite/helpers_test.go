@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
 // testTimeout is how long a test waits for what should come at once.
@@ -113,6 +114,18 @@ func put(t testing.TB, b *backend, topic string, due time.Time, count int) []dri
 	return records
 }
 
+// timerVersion returns a version of the timer with that name, as the core would encode it.
+func timerVersion(name string, id driver.ID, body string) driver.Record {
+	return driver.Record{ID: id, Timer: payload.TimerID(name), Payload: payload.Content{Body: []byte(body)}.WithTimer(name).Encode()}
+}
+
+func setTimer(t testing.TB, b *backend, topic, name string, due time.Time) driver.Record {
+	t.Helper()
+	record := timerVersion(name, newID(due), rand.Text())
+	check(t, b.Put(t.Context(), topic, []driver.Record{record}))
+	return record
+}
+
 // clock stands still until it is moved.
 type clock struct{ millis atomic.Int64 }
 
@@ -159,7 +172,7 @@ func countRows(t fataler, b *backend, from string, args ...any) (count int64) {
 
 func wantNothingLeft(t fataler, b *backend) {
 	t.Helper()
-	for _, table := range []string{"anydelay_messages", "anydelay_deliveries"} {
+	for _, table := range []string{"anydelay_messages", "anydelay_deliveries", "anydelay_timers", "anydelay_copies"} {
 		if count := countRows(t, b, table); count != 0 {
 			t.Fatalf("%d rows are left in %s", count, table)
 		}

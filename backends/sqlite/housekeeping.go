@@ -7,7 +7,8 @@ import (
 	"github.com/anydelay/anydelay/delay/driver"
 )
 
-var _ driver.Housekeeper = (*backend)(nil)
+// Ping reads the file's version, so it fails if the file is gone, damaged or too new.
+func (b *backend) Ping(ctx context.Context) error { return b.db.read(ctx, checkVersion) }
 
 func (b *backend) Describe(ctx context.Context) (d driver.Description, err error) {
 	err = b.db.read(ctx, func(c *conn) error {
@@ -28,12 +29,19 @@ const inNamespace = " WHERE topic IN (SELECT topic FROM anydelay_topics WHERE na
 // removals each delete a bounded part, so that other namespaces' writes are not held up.
 var removals = []string{
 	"DELETE FROM anydelay_groups" + inNamespace,
-	fmt.Sprintf("DELETE FROM anydelay_deliveries WHERE (topic, id) IN (SELECT topic, id FROM anydelay_deliveries %s LIMIT %d)",
-		inNamespace, deleteBatchSize),
-	fmt.Sprintf("DELETE FROM anydelay_messages WHERE rowid IN (SELECT rowid FROM anydelay_messages %s LIMIT %d)",
-		inNamespace, deleteBatchSize),
+	batchRemoval("anydelay_deliveries", "topic, id"),
+	batchRemoval("anydelay_messages", "rowid"),
+	batchRemoval("anydelay_timers", "topic, timer"),
+	batchRemoval("anydelay_copies", "rowid"),
+	"DELETE FROM anydelay_pauses" + inNamespace,
+	"DELETE FROM anydelay_rates" + inNamespace,
+	"DELETE FROM anydelay_starts" + inNamespace,
 	"DELETE FROM anydelay_damaged" + inNamespace,
 	"DELETE FROM anydelay_topics WHERE namespace = ?",
+}
+
+func batchRemoval(table, key string) string {
+	return fmt.Sprintf("DELETE FROM %[1]s WHERE (%[2]s) IN (SELECT %[2]s FROM %[1]s %[3]s LIMIT %[4]d)", table, key, inNamespace, deleteBatchSize)
 }
 
 func (b *backend) RemoveNamespace(ctx context.Context, _ driver.Usage) error {

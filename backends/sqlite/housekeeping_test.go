@@ -12,17 +12,24 @@ func TestRemoveNamespace(t *testing.T) {
 	path := tempPath(t)
 	b, neighbour := open(t, path, Config{}), open(t, path, Config{Namespace: "neighbour"})
 	for _, each := range []*backend{b, neighbour} {
-		put(t, each, "topic", time.Now(), 1)
-		fetch(t, subscribe(t, each, "topic", "group"), 1)
+		useEverything(t, each, "topic", "group")
 	}
 	put(t, b, "other", time.Now().Add(time.Hour), deleteBatchSize+1)
 
 	check(t, b.RemoveNamespace(t.Context(), driver.Usage{}))
-	for _, table := range []string{"anydelay_topics", "anydelay_groups", "anydelay_messages", "anydelay_deliveries"} {
-		if all := countRows(t, b, table); all != 1 || countRows(t, b, table+inNamespace, "neighbour") != 1 {
+	for _, table := range append([]string{"anydelay_topics", "anydelay_groups", "anydelay_messages", "anydelay_deliveries"}, addedTables...) {
+		if all := countRows(t, b, table); all == 0 || countRows(t, b, table+inNamespace, "neighbour") != all {
 			t.Errorf("%s has %d rows, want just the neighbour's", table, all)
 		}
 	}
+}
+
+func TestPingNoticesANewerFormat(t *testing.T) {
+	path := tempPath(t)
+	b := open(t, path, Config{})
+	check(t, b.Ping(t.Context()))
+	execOutside(t, outside(t, path), "UPDATE anydelay_format SET version = 2")
+	wantError(t, b.Ping(t.Context()), driver.ErrRefused, "newer format 2")
 }
 
 func TestDescribe(t *testing.T) {

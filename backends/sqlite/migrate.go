@@ -13,7 +13,10 @@ type migration struct {
 }
 
 // migrations are applied in order. Add new ones at the end.
-var migrations []migration
+var migrations = []migration{
+	{"timers", timerSchema},
+	{"group state", groupStateSchema},
+}
 
 // Applied migrations are recorded apart from anydelay_format, since a higher version
 // there stops earlier releases. A name that this release does not know is ignored.

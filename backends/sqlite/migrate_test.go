@@ -46,6 +46,18 @@ func wantNotMigrated(t *testing.T, b *backend) {
 	}
 }
 
+func TestVersion1GainsTimersAndGroupState(t *testing.T) {
+	path := copyFixture(t)
+	b := open(t, path, Config{})
+	useEverything(t, b, "new", "group")
+	check(t, b.Close())
+
+	b = open(t, path, Config{})
+	wantRowsInEach(t, b, addedTables, 1)
+	wantRowsInEach(t, b, []string{"anydelay_format WHERE version = 1"}, 1)
+	wantFixtureContents(t, b)
+}
+
 func TestMigratesVersion1ReleaseByRelease(t *testing.T) {
 	path := copyFixture(t)
 	// Each upgrade is followed by a rollback, to a release that finds more migrations than it knows.

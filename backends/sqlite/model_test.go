@@ -16,6 +16,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/lease"
+	"github.com/anydelay/anydelay/internal/shared/payload"
 	_ "github.com/anydelay/anydelay/internal/testkit/seeded"
 )
 
@@ -27,6 +28,9 @@ type model struct {
 	ids   []driver.ID
 	puts  int
 
+	timerOf           map[driver.ID]string // the name of each version's timer
+	versions, letters []driver.ID
+
 	pending map[driver.ID][]byte // not yet due, or kept
 	groups  map[string]*modelGroup
 }
@@ -35,6 +39,7 @@ type modelGroup struct {
 	subs   [2]*subscription
 	copies map[driver.ID]*modelCopy
 	claims []*modelClaim
+	paused bool
 }
 
 type modelCopy struct {
@@ -43,6 +48,10 @@ type modelCopy struct {
 	retryAt  time.Time
 	dead     bool
 	holder   *modelClaim
+
+	lastError, note string
+	redelivered     bool
+	replaced        bool // or a letter: no other group may get it
 }
 
 type modelClaim struct {
@@ -56,11 +65,14 @@ const modelTopic = "topic"
 
 var modelGroups = rapid.SampledFrom([]string{"a", "b", "A"})
 
+var modelTimers = []string{"x", "y"}
+
 func TestBackendFollowsModel(t *testing.T) {
 	b := open(t, tempPath(t), Config{Lease: lease.Min})
 	rapid.Check(t, func(t *rapid.T) {
 		check(t, b.db.write(context.Background(), func(c *conn) error {
-			return c.exec("DELETE FROM anydelay_messages; DELETE FROM anydelay_deliveries; DELETE FROM anydelay_groups")
+			return c.exec(`DELETE FROM anydelay_messages; DELETE FROM anydelay_deliveries; DELETE FROM anydelay_groups;
+				DELETE FROM anydelay_timers; DELETE FROM anydelay_copies; DELETE FROM anydelay_pauses`)
 		}))
 		start := time.UnixMilli(1_800_000_000_000)
 		m := &model{b: b, clock: stopClock(b, start), pending: map[driver.ID][]byte{}, groups: map[string]*modelGroup{}}
@@ -70,21 +82,43 @@ func TestBackendFollowsModel(t *testing.T) {
 			id[6], id[15] = 0x80, byte(i)
 			m.ids = append(m.ids, id)
 		}
+		m.addTimers(start)
 		m.put(t)
+		m.subscribe(t)
 		m.subscribe(t)
 		t.Repeat(map[string]func(*rapid.T){
 			"put": m.put, "cancel": m.cancel, "wait": m.wait,
 			"subscribe": m.subscribe, "delete": m.deleteGroup,
 			"fetch": m.fetch, "fetch more": m.fetch, "renew": m.renew,
 			"settle": m.settle, "settle more": m.settle, "redrive or discard": m.changeDead,
+			"set timers": m.setTimers, "cancel a timer": m.cancelTimer, "fail a timer": m.failTimer, "pause": m.pause,
 			"": m.compareStored,
 		})
 		m.compareStats(t)
+		m.compareDead(t)
 	})
 }
 
-func (m *model) someIDs(t *rapid.T) []driver.ID {
-	return rapid.SliceOfN(rapid.SampledFrom(m.ids), 1, 4).Draw(t, "ids")
+// addTimers gives each of two timers a few IDs for its versions, and for its letters.
+func (m *model) addTimers(start time.Time) {
+	m.timerOf = map[driver.ID]string{}
+	for i, millis := range []int{-9000, -3000, -2000, -1, 100, 1000, -4000, 0} {
+		for j, name := range modelTimers {
+			id := driver.ID(lastID(start.Add(time.Duration(millis) * time.Millisecond)))
+			id[6], id[14], id[15] = 0x70, byte(j), byte(i)
+			if m.timerOf[id] = name; i < 6 {
+				m.versions = append(m.versions, id)
+			} else {
+				m.letters = append(m.letters, id)
+			}
+		}
+	}
+}
+
+func (m *model) allIDs() []driver.ID { return slices.Concat(m.ids, m.versions, m.letters) }
+
+func someOf(t *rapid.T, ids []driver.ID) []driver.ID {
+	return rapid.SliceOfN(rapid.SampledFrom(ids), 1, 4).Draw(t, "ids")
 }
 
 func (m *model) someGroup(t *rapid.T) (string, *modelGroup) {
@@ -107,23 +141,76 @@ func (m *model) wait(t *rapid.T) {
 	m.comeDue()
 }
 
-func (m *model) put(t *rapid.T) {
+func (m *model) newRecord(id driver.ID) driver.Record {
+	m.puts++
+	if name := m.timerOf[id]; name != "" {
+		return timerVersion(name, id, fmt.Sprint(m.puts))
+	}
+	return driver.Record{ID: id, Payload: fmt.Append(nil, m.puts)}
+}
+
+func (m *model) put(t *rapid.T)       { m.putIDs(t, someOf(t, slices.Concat(m.ids, m.versions[:2]))) }
+func (m *model) setTimers(t *rapid.T) { m.putIDs(t, someOf(t, m.versions)) }
+
+func (m *model) putIDs(t *rapid.T, ids []driver.ID) {
 	var records []driver.Record
-	for _, id := range m.someIDs(t) {
-		m.puts++
-		payload := fmt.Append(nil, m.puts)
-		records = append(records, driver.Record{ID: id, Payload: payload})
-		m.pending[id] = payload
+	for i, id := range ids {
+		record := m.newRecord(id)
+		records = append(records, record)
+		if name := m.timerOf[id]; name != "" {
+			if slices.ContainsFunc(ids[i+1:], func(later driver.ID) bool { return m.timerOf[later] == name }) {
+				continue
+			}
+			m.withdrawTimer(name, true)
+		}
+		m.pending[id] = record.Payload
 		for _, g := range m.groups {
-			g.copies[id] = &modelCopy{payload: payload}
+			g.copies[id] = &modelCopy{payload: record.Payload}
 		}
 	}
 	m.comeDue()
 	check(t, m.b.Put(t.Context(), modelTopic, records))
 }
 
+func (m *model) withdrawTimer(name string, leaveDead bool) {
+	maps.DeleteFunc(m.pending, func(id driver.ID, _ []byte) bool { return m.timerOf[id] == name })
+	for _, g := range m.groups {
+		for id, c := range g.copies {
+			if m.timerOf[id] != name {
+				continue
+			}
+			if c.replaced = true; !c.dead || !leaveDead {
+				delete(g.copies, id)
+			}
+		}
+	}
+}
+
+func (m *model) cancelTimer(t *rapid.T) {
+	name := rapid.SampledFrom(modelTimers).Draw(t, "timer")
+	m.withdrawTimer(name, false)
+	check(t, m.b.Cancel(t.Context(), modelTopic, []driver.ID{payload.TimerID(name)}))
+}
+
+// failTimer takes several steps at once, since chance alone would seldom give a timer dead letters.
+func (m *model) failTimer(t *rapid.T) {
+	_, g := m.someGroup(t)
+	m.fetchIn(t, g)
+	for _, claim := range slices.Clone(g.claims) {
+		if m.timerOf[claim.ID] != "" {
+			m.settleAs(t, g, claim, rapid.SampledFrom([]driver.Action{driver.Bury, driver.Retry}).Draw(t, "action"))
+		}
+	}
+}
+
+func (m *model) pause(t *rapid.T) {
+	name, g := m.someGroup(t)
+	g.paused = !g.paused && rapid.Bool().Draw(t, "paused")
+	check(t, m.b.SetPaused(t.Context(), modelTopic, name, g.paused))
+}
+
 func (m *model) cancel(t *rapid.T) {
-	ids := m.someIDs(t)
+	ids := someOf(t, m.allIDs())
 	for _, id := range ids {
 		delete(m.pending, id)
 		for _, g := range m.groups {
@@ -166,8 +253,19 @@ func (c *modelCopy) free(now time.Time) bool {
 
 func (m *model) fetch(t *rapid.T) {
 	_, g := m.someGroup(t)
+	m.fetchIn(t, g)
+}
+
+func (m *model) fetchIn(t *rapid.T, g *modelGroup) {
 	sub, now := g.subs[rapid.IntRange(0, 1).Draw(t, "subscription")], m.clock.now()
-	limit := rapid.SampledFrom([]driver.Limit{noLimit, {Records: 2, Bytes: 100}, {Records: 100, Bytes: 1}}).Draw(t, "limit")
+	if g.paused {
+		_, fetchErr := sub.Fetch(t.Context(), noLimit)
+		if _, err := sub.claim(t.Context(), noLimit); !errors.Is(err, driver.ErrPaused) || !errors.Is(fetchErr, driver.ErrPaused) {
+			t.Fatalf("in a paused group, Fetch gives %v and claiming %v", fetchErr, err)
+		}
+		return
+	}
+	limit := rapid.SampledFrom([]driver.Limit{noLimit, {Records: 2, Bytes: 1000}, {Records: 100, Bytes: 1}}).Draw(t, "limit")
 	var ownExpired, mustClaim bool
 	claimable := map[driver.ID]*modelCopy{}
 	for id, c := range g.copies {
@@ -196,6 +294,10 @@ func (m *model) fetch(t *rapid.T) {
 		if c == nil || !bytes.Equal(claim.Payload, c.payload) || claim.Failures != c.failures || !claim.NotBefore.Equal(c.retryAt) {
 			t.Fatalf("got claim %+v, want %+v", claim, c)
 		}
+		c.redelivered = c.redelivered || c.holder != nil
+		if claim.Redelivered != c.redelivered || claim.Error != c.lastError || string(claim.Note) != c.note {
+			t.Fatalf("got claim %+v, want %+v", claim, c)
+		}
 		delete(claimable, claim.ID)
 		c.holder = &modelClaim{Claim: claim, sub: sub, expires: now.Add(lease.Min)}
 		g.claims = append(g.claims, c.holder)
@@ -209,14 +311,18 @@ func (m *model) someClaim(t *rapid.T) (*modelGroup, *modelClaim, *modelCopy) {
 		t.Skip("no claim")
 	}
 	claim := g.claims[rapid.IntRange(0, len(g.claims)-1).Draw(t, "claim")]
+	return g, claim, g.heldBy(claim)
+}
+
+func (g *modelGroup) heldBy(claim *modelClaim) *modelCopy {
 	if c := g.copies[claim.ID]; c != nil && c.holder == claim {
-		return g, claim, c
+		return c
 	}
-	return g, claim, nil
+	return nil
 }
 
 func (m *model) renew(t *rapid.T) {
-	_, claim, held := m.someClaim(t)
+	g, claim, held := m.someClaim(t)
 	switch now := m.clock.now(); {
 	case claim.gone != driver.Held:
 	case held == nil && now.Before(claim.expires):
@@ -228,19 +334,34 @@ func (m *model) renew(t *rapid.T) {
 	}
 	statuses, err := claim.sub.Renew(t.Context(), []*driver.Claim{claim.Claim})
 	check(t, err)
-	if statuses[0] != claim.gone {
-		t.Fatalf("got status %v, want %v", statuses[0], claim.gone)
+	want := claim.gone
+	if g.paused && want == driver.Held {
+		want = driver.Paused
+	}
+	if statuses[0] != want {
+		t.Fatalf("got status %v, want %v", statuses[0], want)
 	}
 }
 
 func (m *model) settle(t *rapid.T) {
-	g, claim, held := m.someClaim(t)
+	g, claim, _ := m.someClaim(t)
+	m.settleAs(t, g, claim, driver.Action(rapid.IntRange(0, 3).Draw(t, "action")))
+}
+
+func (m *model) settleAs(t *rapid.T, g *modelGroup, claim *modelClaim, action driver.Action) {
+	held := g.heldBy(claim)
 	outcome := driver.Outcome{
-		Claim: claim.Claim, Action: driver.Action(rapid.IntRange(0, 3).Draw(t, "action")),
-		At: m.clock.now().Add(500 * time.Millisecond), Failures: claim.Failures + 1, Error: "failed",
+		Claim: claim.Claim, Action: action, At: m.clock.now().Add(500 * time.Millisecond), Failures: claim.Failures + 1,
+		Error: rapid.SampledFrom([]string{"failed", "42", ""}).Draw(t, "error"),
+		Note:  []byte(rapid.SampledFrom([]string{"", "\x01", "42"}).Draw(t, "note")),
 	}
 	if held != nil && claim.ID.Due().After(m.clock.now()) {
 		outcome.Action = driver.Release // no handler can have run
+	}
+	if name := m.timerOf[claim.ID]; name != "" && outcome.Action == driver.Retry {
+		if id := rapid.SampledFrom(m.letters).Draw(t, "letter"); m.timerOf[id] == name && id != claim.ID {
+			outcome.Letter = &driver.DeadLetter{Record: m.newRecord(id), Failures: 7, Error: "gave up", FailedAt: m.clock.now()}
+		}
 	}
 	if held != nil {
 		held.holder = nil
@@ -249,8 +370,12 @@ func (m *model) settle(t *rapid.T) {
 			delete(g.copies, claim.ID)
 		case driver.Retry:
 			held.failures, held.retryAt = outcome.Failures, outcome.At
+			held.lastError, held.note, held.redelivered = outcome.Error, string(outcome.Note), false
+			if letter := outcome.Letter; letter != nil {
+				g.copies[letter.ID] = &modelCopy{payload: letter.Payload, failures: 7, lastError: letter.Error, dead: true, replaced: true}
+			}
 		case driver.Bury:
-			held.failures, held.dead = outcome.Failures, true
+			held.failures, held.lastError, held.dead = outcome.Failures, outcome.Error, true
 		}
 	}
 	g.claims = slices.DeleteFunc(g.claims, func(other *modelClaim) bool { return other == claim })
@@ -270,28 +395,61 @@ func (m *model) changeDead(t *rapid.T) {
 			continue
 		}
 		want++
-		if g.copies[id] = (&modelCopy{payload: c.payload}); !redrive {
+		if g.copies[id] = (&modelCopy{payload: c.payload, retryAt: m.clock.now(), replaced: c.replaced}); !redrive {
 			delete(g.copies, id)
 		}
 	}
-	if got, err := change(t.Context(), modelTopic, name, m.ids); got != want || err != nil {
+	if got, err := change(t.Context(), modelTopic, name, m.allIDs()); got != want || err != nil {
 		t.Fatalf("changed %d dead letters, %v; want %d", got, err, want)
 	}
 }
 
 // compareStored checks that a message is stored for exactly as long as it is needed.
 func (m *model) compareStored(t *rapid.T) {
-	needed := maps.Clone(m.pending)
+	messages, want := maps.Clone(m.pending), map[string]int64{}
 	for _, g := range m.groups {
-		for id := range g.copies {
-			needed[id] = nil
+		if g.paused {
+			want["anydelay_pauses"]++
+		}
+		for id, c := range g.copies {
+			if c.replaced {
+				want["anydelay_copies"]++
+			} else {
+				messages[id] = nil
+			}
 		}
 	}
-	if stored := countRows(t, m.b, "anydelay_messages"); int(stored) != len(needed) {
-		t.Fatalf("%d messages are stored, and %d needed", stored, len(needed))
+	for id := range messages {
+		if want["anydelay_messages"]++; m.timerOf[id] != "" {
+			want["anydelay_timers"]++
+		}
 	}
-	if len(needed) == 0 {
+	for _, table := range []string{"anydelay_messages", "anydelay_timers", "anydelay_copies", "anydelay_pauses"} {
+		if stored := countRows(t, m.b, table); stored != want[table] {
+			t.Fatalf("%s has %d rows, and needs %d", table, stored, want[table])
+		}
+	}
+	if len(messages) == 0 && want["anydelay_copies"] == 0 {
 		wantNothingLeft(t, m.b)
+	}
+}
+
+func (m *model) compareDead(t *rapid.T) {
+	const format = "%q after %d failures: %s"
+	for name, g := range m.groups {
+		want, got := map[driver.ID]string{}, map[driver.ID]string{}
+		for id, c := range g.copies {
+			if c.dead {
+				want[id] = fmt.Sprintf(format, c.payload, c.failures, c.lastError)
+			}
+		}
+		for letter, err := range m.b.DeadLetters(t.Context(), modelTopic, name) {
+			check(t, err)
+			got[letter.ID] = fmt.Sprintf(format, letter.Payload, letter.Failures, letter.Error)
+		}
+		if diff := cmp.Diff(want, got); diff != "" {
+			t.Fatalf("dead letters of %s (-want +got):\n%s", name, diff)
+		}
 	}
 }
 

@@ -190,7 +190,7 @@ var errReadOnly = errors.New("attempt to write a readonly database")
 // wrapError names the file in err, and marks the errors that a retry cannot fix.
 func (db *database) wrapError(err error) error {
 	switch code := resultCode(err); {
-	case err == nil, errors.Is(err, driver.ErrNoGroup):
+	case err == nil, errors.Is(err, driver.ErrNoGroup), errors.Is(err, driver.ErrPaused):
 		return err
 	case code == sqlite3.SQLITE_NOTADB:
 		return fmt.Errorf("%w: %q is not a SQLite database", driver.ErrInvalid, db.file.path)

@@ -159,6 +159,7 @@ func TestDurableCallsSyncTheWAL(t *testing.T) {
 		b.Put(ctx, "topic", records),
 		b.Cancel(ctx, "topic", []driver.ID{newID(time.Now())}),
 		last(b.Subscribe(ctx, "topic", "other")),
+		b.SetPaused(ctx, "topic", "other", true),
 		last(b.Redrive(ctx, "topic", "group", nil)),
 		last(b.Discard(ctx, "topic", "group", nil)),
 		sub.Close(ctx),

@@ -25,7 +25,6 @@ func init() {
 				return err
 			}
 		}
-		migrations = testMigrations // which must not be tried on a read-only file
 		_, err := New(ctx, path, Config{})
 		fmt.Println(errors.Is(err, driver.ErrRefused), err)
 		return nil

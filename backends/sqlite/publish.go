@@ -37,10 +37,7 @@ func (b *backend) Put(ctx context.Context, topicName string, records []driver.Re
 	}
 	// In ID order, messages that come due together share pages. The sort is
 	// stable, so that the later of two with one ID wins.
-	sorted := make([]*driver.Record, len(records))
-	for i := range records {
-		sorted[i] = &records[i]
-	}
+	sorted := withoutReplaced(records)
 	slices.SortStableFunc(sorted, func(a, b *driver.Record) int { return bytes.Compare(a.ID[:], b.ID[:]) })
 
 	if err := b.db.checkRoom(ctx, records); err != nil {
@@ -51,7 +48,11 @@ func (b *backend) Put(ctx context.Context, topicName string, records []driver.Re
 		if t, err = b.ensureTopic(c, topicName); err != nil {
 			return err
 		}
-		if err := t.store(c, sorted); err != nil {
+		toInsert, err := t.setTimers(c, sorted)
+		if err != nil {
+			return err
+		}
+		if err := t.store(c, toInsert); err != nil {
 			return err
 		}
 		return t.deliverBehindCursors(c, sorted, b.now())
@@ -117,18 +118,37 @@ func (b *backend) cancel(ctx context.Context, topicName string, ids []driver.ID)
 		if err != nil || t.key == 0 {
 			return err
 		}
-		for i := range ids {
-			id := ids[i][:]
-			if err := c.exec(deleteMessage, t.key, id); err != nil {
-				return err
-			}
-			if !slices.ContainsFunc(t.groups, func(g group) bool { return g.passed(id) }) {
-				continue
-			}
-			if err := c.exec(deleteDeliveries, t.key, id); err != nil {
-				return err
+		for i := 0; err == nil && i < len(ids); i++ {
+			if ids[i].IsTimer() {
+				err = t.cancelTimer(c, ids[i])
+			} else {
+				err = t.cancelMessage(c, ids[i][:])
 			}
 		}
-		return nil
+		return err
 	})
+}
+
+func (t topic) cancelMessage(c *conn, id []byte) error {
+	if err := t.deleteCopies(c, copiesOfID, id); err != nil {
+		return err
+	}
+	timer, err := t.timerOf(c, id)
+	if err != nil {
+		return err
+	}
+	return t.withdraw(c, id, timer)
+}
+
+// withdraw deletes a message, which may be a timer's version, and its deliveries.
+func (t topic) withdraw(c *conn, id []byte, timer driver.ID) error {
+	if err := c.exec(deleteMessage, t.key, id); err != nil {
+		return err
+	}
+	if t.anyPassed(id) {
+		if err := c.exec(deleteDeliveries, t.key, id); err != nil {
+			return err
+		}
+	}
+	return t.forgetTimer(c, timer, id)
 }

@@ -23,6 +23,7 @@ const formatVersion = 1
 // claimed at ready_at. It is claimed if it has an owner, and ready_at is then the end
 // of the lease, after which another consumer may take it over. It is dead if ready_at
 // is NULL. Renewing and settling match on the owner, so a stale claim changes nothing.
+// Until a delivery is dead, failed_at holds its attemptState.
 const schema = `
 CREATE TABLE anydelay_format (version INTEGER NOT NULL);
 INSERT INTO anydelay_format VALUES (1);
@@ -67,6 +68,54 @@ CREATE TABLE anydelay_damaged (topic INTEGER, id, payload);
 
 -- Numbering starts at 2: SQLite plans a query again when a parameter changes to or from 0 or 1.
 INSERT INTO sqlite_sequence VALUES ('anydelay_topics', 1), ('anydelay_groups', 1)`
+
+// timerSchema is described in timers.go and copies.go.
+const timerSchema = `
+CREATE TABLE anydelay_timers (
+	topic INTEGER,
+	timer BLOB,
+	id    BLOB, -- the current version
+	PRIMARY KEY (topic, timer)
+) WITHOUT ROWID;
+
+CREATE TABLE anydelay_copies (
+	topic    INTEGER,
+	id       BLOB,
+	grp      INTEGER,
+	timer    BLOB,
+	redriven INTEGER DEFAULT 0,
+	payload  BLOB
+);
+CREATE UNIQUE INDEX anydelay_copies_by_id ON anydelay_copies (topic, id, grp);
+CREATE INDEX anydelay_copies_by_timer ON anydelay_copies (topic, timer, redriven)`
+
+// groupStateSchema can hold rows of a group that the first release has deleted. They are
+// harmless, since a group's number is never used again.
+const groupStateSchema = `
+CREATE TABLE anydelay_pauses (topic INTEGER, grp INTEGER, PRIMARY KEY (topic, grp)) WITHOUT ROWID;
+
+CREATE TABLE anydelay_rates (
+	topic          INTEGER,
+	grp            INTEGER,
+	reserved_until INTEGER, -- Unix microseconds
+	PRIMARY KEY (topic, grp)
+) WITHOUT ROWID;
+
+CREATE TABLE anydelay_starts (
+	topic    INTEGER,
+	grp      INTEGER,
+	consumer TEXT,
+	saved_at INTEGER,
+	entry    BLOB,
+	PRIMARY KEY (topic, grp, consumer)
+) WITHOUT ROWID`
+
+var (
+	// groupStateTables have rows that go with their group.
+	groupStateTables = []string{"anydelay_pauses", "anydelay_rates", "anydelay_starts"}
+	// addedTables are those that the first release does not know.
+	addedTables = append([]string{"anydelay_timers", "anydelay_copies"}, groupStateTables...)
+)
 
 func createTables(c *conn) error {
 	if exist, err := tablesExist(c); exist || err != nil {
@@ -113,4 +162,28 @@ func (r row) id() (id driver.ID, intact bool) {
 	blob, _ := r[0].([]byte)
 	copy(id[:], blob)
 	return id, len(blob) == len(id)
+}
+
+// redeliveredFlag is a bit in the first byte of an attemptState.
+const redeliveredFlag = 1
+
+// attemptState encodes what a delivery's next claim must know: a byte of flags and the note, or NULL
+// if there is nothing. It is stored in failed_at, which the first release reads only from dead letters and
+// resets when it buries, redrives or replaces. Unlike a row in an added table, it so cannot outlive its delivery.
+func attemptState(note []byte, redelivered bool) any {
+	switch {
+	case redelivered:
+		return append([]byte{redeliveredFlag}, note...)
+	case len(note) > 0:
+		return append([]byte{0}, note...)
+	}
+	return nil
+}
+
+func (r row) attemptState(column int) (note []byte, redelivered bool) {
+	state := r.bytes(column)
+	if len(state) > 1 {
+		note = state[1:]
+	}
+	return note, len(state) > 0 && state[0]&redeliveredFlag != 0
 }

@@ -49,6 +49,16 @@ type backend struct {
 	now       func() time.Time
 }
 
+var _ interface {
+	driver.TimerKeeper
+	driver.GroupCreator
+	driver.Pauser
+	driver.RateKeeper
+	driver.StartKeeper
+	driver.Pinger
+	driver.Housekeeper
+} = (*backend)(nil)
+
 // New opens the file at path, and creates it if its folder exists. The path is
 // taken as it is, with no escapes. The context bounds this call only. Pass the
 // result to delay.New.

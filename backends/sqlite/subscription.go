@@ -10,6 +10,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/lease"
+	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
 type subscription struct {
@@ -39,8 +40,8 @@ const (
 	selectOwned  = "SELECT 1 FROM anydelay_deliveries" + ownedDelivery
 	extendOwned  = "UPDATE anydelay_deliveries SET ready_at = ?" + ownedDelivery
 	deleteOwned  = "DELETE FROM anydelay_deliveries" + ownedDelivery
-	releaseOwned = "UPDATE anydelay_deliveries SET owner = NULL, ready_at = ?" + ownedDelivery
-	retryOwned   = "UPDATE anydelay_deliveries SET owner = NULL, ready_at = ?1, retry_at = ?1, failures = ?" + ownedDelivery
+	releaseOwned = "UPDATE anydelay_deliveries SET owner = NULL, ready_at = ?, failed_at = ?" + ownedDelivery
+	retryOwned   = "UPDATE anydelay_deliveries SET owner = NULL, ready_at = ?1, retry_at = ?1, failures = ?, error = nullif(?, ''), failed_at = ?" + ownedDelivery
 	buryOwned    = "UPDATE anydelay_deliveries SET owner = NULL, ready_at = NULL, failed_at = ?, failures = ?, error = ?" + ownedDelivery
 )
 
@@ -54,20 +55,30 @@ func (s *subscription) leaseEnd(now time.Time) time.Time {
 // Renew only reads, and so waits for no writer, unless a lease needs extending.
 func (s *subscription) Renew(ctx context.Context, claims []*driver.Claim) ([]driver.Status, error) {
 	statuses := make([]driver.Status, 0, len(claims))
+	var paused bool
+	renew := func(part []*driver.Claim) (err error) {
+		paused, err = s.renew(ctx, part)
+		return err
+	}
 	for batch := range slices.Chunk(claims, batchSize) {
-		if err := splitWhenFull(batch, func(part []*driver.Claim) error { return s.renew(ctx, part) }); err != nil {
+		if err := splitWhenFull(batch, renew); err != nil {
 			return nil, err
 		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, claim := range claims {
-		statuses = append(statuses, receiptOf(claim).status)
+		status := receiptOf(claim).status
+		if paused && status == driver.Held {
+			status = driver.Paused
+		}
+		statuses = append(statuses, status)
 	}
 	return statuses, nil
 }
 
-func (s *subscription) renew(ctx context.Context, claims []*driver.Claim) error {
+// renew updates the claims' receipts, and reports whether the group is paused.
+func (s *subscription) renew(ctx context.Context, claims []*driver.Claim) (paused bool, err error) {
 	extend := s.needExtending(claims)
 	transact := s.backend.db.read
 	if extend {
@@ -75,12 +86,12 @@ func (s *subscription) renew(ctx context.Context, claims []*driver.Claim) error 
 	}
 	owned := make([]bool, len(claims))
 	var expires time.Time
-	err := transact(ctx, func(c *conn) error {
+	err = transact(ctx, func(c *conn) error {
 		t, g, err := s.backend.findGroup(c, s.topic, s.group)
 		if err != nil {
 			return ignoreNoGroup(err)
 		}
-		expires = s.leaseEnd(s.backend.now())
+		expires, paused = s.leaseEnd(s.backend.now()), g.paused
 		for i, claim := range claims {
 			r := receiptOf(claim)
 			if extend {
@@ -98,7 +109,7 @@ func (s *subscription) renew(ctx context.Context, claims []*driver.Claim) error 
 		return nil
 	})
 	if err != nil {
-		return err
+		return false, err
 	}
 
 	now := s.backend.now()
@@ -115,7 +126,7 @@ func (s *subscription) renew(ctx context.Context, claims []*driver.Claim) error 
 			r.expires = expires
 		}
 	}
-	return nil
+	return paused, nil
 }
 
 func (s *subscription) needExtending(claims []*driver.Claim) bool {
@@ -180,16 +191,21 @@ func (t topic) settle(c *conn, g group, outcome driver.Outcome) error {
 	id, failures := r.claim.ID[:], int64(outcome.Failures)
 	switch outcome.Action {
 	case driver.Release:
-		return c.exec(releaseOwned, readyAgain(outcome).UnixMilli(), t.key, id, g.key, r.owner)
+		return c.exec(releaseOwned, readyAgain(outcome).UnixMilli(), attemptState(r.claim.Note, r.claim.Redelivered), t.key, id, g.key, r.owner)
 	case driver.Retry:
-		return c.exec(retryOwned, outcome.At.UnixMilli(), failures, t.key, id, g.key, r.owner)
+		changed, err := c.change(retryOwned, outcome.At.UnixMilli(), failures, outcome.Error, attemptState(outcome.Note, false),
+			t.key, id, g.key, r.owner)
+		if changed == 0 || outcome.Letter == nil {
+			return err
+		}
+		return t.addLetter(c, g, outcome)
 	case driver.Bury:
 		return c.exec(buryOwned, outcome.At.UnixMilli(), failures, outcome.Error, t.key, id, g.key, r.owner)
 	default:
 		if changed, err := c.change(deleteOwned, t.key, id, g.key, r.owner); changed == 0 {
 			return err
 		}
-		return t.deleteIfUnowed(c, id)
+		return t.cleanUp(c, g, id, payload.TimerOf(r.claim.Payload))
 	}
 }
 

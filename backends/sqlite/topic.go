@@ -13,16 +13,23 @@ type topic struct {
 	key    int64 // 0 if it has no row
 	name   string
 	groups []group
+
+	// These spare a topic without timers their queries.
+	hasTimers, hasCopies bool
 }
 
 type group struct {
 	key    int64
 	name   string
 	cursor []byte
+	paused bool
 }
 
 const selectTopic = `
-	SELECT t.topic, g.grp, g.name, g.cursor
+	SELECT t.topic, g.grp, g.name, g.cursor,
+		EXISTS (SELECT 1 FROM anydelay_pauses WHERE topic = t.topic AND grp = g.grp),
+		EXISTS (SELECT 1 FROM anydelay_timers WHERE topic = t.topic),
+		EXISTS (SELECT 1 FROM anydelay_copies WHERE topic = t.topic)
 	FROM anydelay_topics t LEFT JOIN anydelay_groups g ON g.topic = t.topic
 	WHERE t.namespace = ? AND t.name = ?`
 
@@ -31,11 +38,11 @@ func (b *backend) findTopic(c *conn, name string) (topic, error) {
 	found := c.query(selectTopic, b.namespace, name)
 	for ; found.row != nil; found.next() {
 		r := found.row
-		t.key = r.int(0)
+		t.key, t.hasTimers, t.hasCopies = r.int(0), r.int(5) != 0, r.int(6) != 0
 		if r[1] != nil {
 			// A damaged cursor starts over. It must not be nil, since NULL would never match an ID.
 			cursor := append([]byte{}, r.bytes(3)...)
-			t.groups = append(t.groups, group{key: r.int(1), name: r.text(2), cursor: cursor})
+			t.groups = append(t.groups, group{key: r.int(1), name: r.text(2), cursor: cursor, paused: r.int(4) != 0})
 		}
 	}
 	return t, found.close()
@@ -61,6 +68,15 @@ func (b *backend) findGroup(c *conn, topicName, name string) (topic, group, erro
 	return t, g, err
 }
 
+// findActiveGroup is findGroup, but fails with driver.ErrPaused if the group is paused.
+func (b *backend) findActiveGroup(c *conn, topicName, name string) (topic, group, error) {
+	t, g, err := b.findGroup(c, topicName, name)
+	if g.paused {
+		err = driver.ErrPaused
+	}
+	return t, g, err
+}
+
 func (t topic) group(name string) (group, error) {
 	i := slices.IndexFunc(t.groups, func(g group) bool { return g.name == name })
 	if i < 0 {
@@ -72,16 +88,39 @@ func (t topic) group(name string) (group, error) {
 // passed reports whether the cursor has passed the ID. If so, the group is owed it only through a delivery.
 func (g group) passed(id []byte) bool { return bytes.Compare(id, g.cursor) <= 0 }
 
+// anyPassed reports whether a message can have deliveries.
+func (t topic) anyPassed(id []byte) bool {
+	return slices.ContainsFunc(t.groups, func(g group) bool { return g.passed(id) })
+}
+
 const deleteUnowed = `
 	DELETE FROM anydelay_messages WHERE topic = ?1 AND id = ?2
 	AND NOT EXISTS (SELECT 1 FROM anydelay_deliveries WHERE topic = ?1 AND id = ?2)`
 
-// deleteIfUnowed deletes a message if none of the topic's groups is owed it any more.
-func (t topic) deleteIfUnowed(c *conn, id []byte) error {
-	for _, g := range t.groups {
-		if !g.passed(id) {
+// cleanUp follows the end of g's share in a message, which may be a timer's version. It deletes
+// the group's copy, and the message if none of the topic's groups is owed it any more.
+func (t topic) cleanUp(c *conn, g group, id []byte, timer driver.ID) error {
+	if t.hasCopies {
+		if err := c.exec(deleteCopy, t.key, id, g.key); err != nil {
+			return err
+		}
+	}
+	for _, other := range t.groups {
+		if !other.passed(id) {
 			return nil
 		}
 	}
-	return c.exec(deleteUnowed, t.key, id)
+	if deleted, err := c.change(deleteUnowed, t.key, id); deleted == 0 {
+		return err
+	}
+	return t.forgetTimer(c, timer, id)
+}
+
+// cleanUpStored is cleanUp for a caller that does not have the payload.
+func (t topic) cleanUpStored(c *conn, g group, id []byte) error {
+	timer, err := t.timerOf(c, id)
+	if err != nil {
+		return err
+	}
+	return t.cleanUp(c, g, id, timer)
 }
