@@ -41,6 +41,7 @@ func (g *topicGroup) Bury(ctx context.Context, records []envelope.Record) ([]log
 // storedLetter is a dead letter without its contents.
 type storedLetter struct {
 	envelope.Copy
+	timer  driver.ID
 	offset int64
 }
 
@@ -81,7 +82,7 @@ func (g *topicGroup) Browse(ctx context.Context, selection logengine.Selection, 
 		})
 	} else {
 		for _, l := range latest {
-			if !add(envelope.Record{Copy: l.Copy}) {
+			if !add(envelope.Record{Copy: l.Copy, Timer: l.timer}) {
 				break
 			}
 		}
@@ -109,7 +110,8 @@ func (g *topicGroup) scanLetters(ctx context.Context, wanted map[driver.ID]bool)
 		case errors.Is(err, envelope.ErrNewer):
 			return fmt.Errorf("the dead letter at offset %d of Kafka topic %s: %w", r.Offset, topic, err)
 		case keyed && err == nil:
-			letters[deadKey(r.Key)] = storedLetter{record.Copy, r.Offset}
+			record.FindTimer()
+			letters[deadKey(r.Key)] = storedLetter{record.Copy, record.Timer, r.Offset}
 		default:
 			g.transport.cluster.LogOnce.Warn("passing over a damaged or foreign record in Kafka topic "+topic, "offset", r.Offset)
 		}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -25,17 +26,27 @@ type markLog struct {
 	tiers     [marks.Tiers]markAnchors
 }
 
+// partition puts a topic's timers where its consumers read anyway, and the log of their cancels apart from that busier one.
+func (l *markLog) partition(tier int) wire.Partition {
+	topic, cancels := strings.CutSuffix(l.topic, marks.TimerCancelsSuffix)
+	p := l.transport.names.marksOf(strings.TrimSuffix(topic, marks.TimersSuffix), tier)
+	if cancels {
+		p.Number = (p.Number + 1) % markPartitions
+	}
+	return p
+}
+
 func (l *markLog) Append(ctx context.Context, tier int, record []byte) error {
 	t := l.transport
 	if err := t.ensureNamespace(ctx); err != nil {
 		return err
 	}
-	m := wire.Message{Partition: t.names.marksOf(l.topic, tier).Number, Key: []byte(l.topic), Value: record}
+	m := wire.Message{Partition: l.partition(tier).Number, Key: []byte(l.topic), Value: record}
 	return t.write(ctx, t.marksSpec(tier), wireAcks[t.config.Acks], m)
 }
 
 func (l *markLog) Read(ctx context.Context, tier int, from marks.Position, visit func(int64, []byte) bool) (int64, error) {
-	cluster, p := l.transport.cluster, l.transport.names.marksOf(l.topic, tier)
+	cluster, p := l.transport.cluster, l.partition(tier)
 	return l.tiers[tier].guard(ctx, cluster, p, from, func() (int64, *wire.Record, error) {
 		return scanMarks(ctx, cluster, p, from, func(r wire.Record) bool { return string(r.Key) != l.topic || visit(r.Offset, r.Value) })
 	})

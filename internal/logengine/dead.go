@@ -17,13 +17,14 @@ const redriveTimeout = time.Minute
 
 // browse passes on the letters that stand. With prune it deletes those that were cancelled or replaced, which no other call would.
 func (b *Backend) browse(ctx context.Context, topic, name string, g Group, selection Selection, prune bool, visit PageVisitor) error {
-	reader, began := marks.NewReader(b.transport.Marks(topic), b.config.Keep, b.config.Logger.With("topic", topic, "group", name)), time.Now()
+	reader, began := marks.NewReader(b.transport, topic, b.config.Keep, b.config.Logger.With("topic", topic, "group", name)), time.Now()
 	return g.Browse(ctx, selection, func(ctx context.Context, page []Letter, remove func([]Letter) error) (bool, error) {
-		copies := make([]envelope.Copy, len(page))
+		records := make([]*envelope.Record, len(page))
 		for i := range page {
-			copies[i] = page[i].Copy
+			records[i] = &page[i].Record
+			records[i].FindTimer()
 		}
-		withdrawn, _, err := reader.Withdrawn(ctx, copies, time.Since(began))
+		withdrawn, err := reader.WithdrawnLetters(ctx, records, time.Since(began))
 		if err != nil {
 			return false, err
 		}
@@ -97,7 +98,7 @@ func (b *Backend) takeLetters(ctx context.Context, topic, name string, ids []dri
 	if err != nil {
 		return 0, err
 	}
-	found := make(map[driver.ID]bool, len(ids))
+	began, found := envelope.NewStamp(), make(map[driver.ID]bool, len(ids))
 	for _, id := range ids {
 		found[id] = false
 	}
@@ -111,7 +112,7 @@ func (b *Backend) takeLetters(ctx context.Context, topic, name string, ids []dri
 			}
 		}
 		if redrive && len(letters) > 0 {
-			letters, err = sendAgain(ctx, g, letters)
+			letters, err = sendAgain(ctx, g, letters, began)
 		}
 		if failure := remove(append(duplicates, letters...)); failure != nil {
 			return false, cmp.Or(err, failure)
@@ -124,12 +125,12 @@ func (b *Backend) takeLetters(ctx context.Context, topic, name string, ids []dri
 }
 
 // sendAgain returns the letters whose new records the broker has stored, with an error too.
-func sendAgain(ctx context.Context, g Group, letters []Letter) (stored []Letter, err error) {
+func sendAgain(ctx context.Context, g Group, letters []Letter, began envelope.Stamp) (stored []Letter, err error) {
 	ctx, cancel := context.WithTimeout(ctx, redriveTimeout)
 	defer cancel()
 	records := make([]envelope.Record, len(letters))
 	for i, l := range letters {
-		records[i] = l.Redrive()
+		records[i] = l.Redrive(began)
 	}
 	writes, err := g.Send(ctx, records)
 	for i, w := range writes {

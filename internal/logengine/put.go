@@ -28,12 +28,12 @@ func Await(ctx context.Context, w Write) error {
 	return err
 }
 
-// Put stamps and stores records, and then the marks of the named ones. If it
-// fails part of the way, it returns a [driver.PartialError].
+// Put stamps and stores records, and then the marks of the named ones and the timers.
+// If it fails part of the way, it returns a [driver.PartialError].
 func (b *Backend) Put(ctx context.Context, topic string, records []driver.Record) error {
-	p := put{transport: b.transport, topic: topic, stamped: envelope.New(topic, records)}
+	p := put{backend: b, topic: topic, stamped: envelope.New(topic, records)}
 	var err error
-	if p.writes, err = b.transport.Publish(ctx, topic, p.stamped); err != nil {
+	if p.writes, err = p.publish(ctx, p.stamped); err != nil {
 		return err
 	}
 	if err = p.finish(ctx, 0, len(records)); err == nil || !slices.ContainsFunc(p.writes, mayBeStored) {
@@ -41,25 +41,40 @@ func (b *Backend) Put(ctx context.Context, topic string, records []driver.Record
 	}
 	p.last = make(map[driver.ID]int, len(records))
 	for i, record := range records {
-		p.last[record.ID] = i
+		p.last[cmp.Or(record.Timer, record.ID)] = i
 	}
 	return &driver.PartialError{Err: err, Resume: p.resume}
 }
 
 // Cancel implements [driver.Backend].
 func (b *Backend) Cancel(ctx context.Context, topic string, ids []driver.ID) error {
-	return marks.Cancel(ctx, b.transport.Marks(topic), ids)
+	var own, timers []driver.ID
+	for _, id := range ids {
+		if id.IsTimer() {
+			timers = append(timers, id)
+		} else {
+			own = append(own, id)
+		}
+	}
+	if err := marks.Cancel(ctx, b.transport.Marks(topic), own); err != nil || len(timers) == 0 {
+		return err
+	}
+	return marks.CancelTimers(ctx, b.transport, topic, timers)
 }
 
-func mayBeStored(w Write) bool { return !w.Failed() }
+func mayBeStored(w Write) bool { return w != nil && !w.Failed() }
 
 // put is the progress of one Put. It needs no lock, since concurrent calls have separate ranges.
 type put struct {
-	transport Transport
-	topic     string
-	stamped   []envelope.Record
-	writes    []Write
-	last      map[driver.ID]int // each ID's last index in the batch
+	backend *Backend
+	topic   string
+	stamped []envelope.Record
+	writes  []Write
+	last    map[driver.ID]int // the last index in the batch of each timer, and of each other ID
+}
+
+func (p put) publish(ctx context.Context, records []envelope.Record) ([]Write, error) {
+	return p.backend.transport.Publish(ctx, p.topic, records)
 }
 
 // resume sends the failed records of a range again.
@@ -74,7 +89,7 @@ func (p put) resume(ctx context.Context, from, to int) error {
 		}
 	}
 	if len(again) > 0 {
-		writes, err := p.transport.Publish(ctx, p.topic, again)
+		writes, err := p.publish(ctx, again)
 		if err != nil {
 			return err
 		}
@@ -85,14 +100,14 @@ func (p put) resume(ctx context.Context, from, to int) error {
 	return p.finish(ctx, from, to)
 }
 
-// restamped gives a record a new stamp, so that a named one replaces the copy that its
+// restamped gives a record a new stamp, so that a named one or a timer replaces the copy that its
 // failed write may have left. A record that a later one of the batch replaces keeps its stamp.
 func (p put) restamped(i int) envelope.Record {
 	r := p.stamped[i]
-	if p.last[r.ID] != i {
+	if p.last[cmp.Or(r.Timer, r.ID)] != i {
 		return r
 	}
-	return envelope.New(p.topic, []driver.Record{{ID: r.ID, Payload: r.Payload}})[0]
+	return envelope.New(p.topic, []driver.Record{{ID: r.ID, Payload: r.Payload, Timer: r.Timer}})[0]
 }
 
 // finish waits for every write of a range, and stores its marks if all succeeded.
@@ -104,5 +119,9 @@ func (p put) finish(ctx context.Context, from, to int) error {
 	if first != nil {
 		return first
 	}
-	return marks.Stored(ctx, p.transport.Marks(p.topic), p.stamped[from:to])
+	logs, stored := p.backend.transport, p.stamped[from:to]
+	if err := marks.Stored(ctx, logs.Marks(p.topic), stored); err != nil {
+		return err
+	}
+	return marks.StoredTimers(ctx, logs, p.topic, stored)
 }

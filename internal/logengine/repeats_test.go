@@ -28,7 +28,7 @@ func TestARepeatIsAcknowledgedOnlyOnceItsAttemptIsFinished(t *testing.T) {
 	failure := driver.Outcome{At: first.At, Failures: 1}
 	future := first
 	future.At = first.At.Add(time.Hour)
-	attempts := []envelope.Record{first, otherOrigin, first.Retry("g", failure), future, future.Bury("g", failure).Redrive()}
+	attempts := []envelope.Record{first, otherOrigin, first.Retry("g", failure), future, future.Bury("g", failure).Redrive(envelope.NewStamp())}
 
 	rapid.Check(t, func(t *rapid.T) {
 		var tracker repeats

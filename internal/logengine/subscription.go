@@ -1,7 +1,6 @@
 package logengine
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -23,12 +22,13 @@ type subscription struct {
 
 // receipt is a claim's state. A claim that is done or released is settled at once. One that has
 // failed first gets a replacement, its retry or dead letter, and is settled once the broker has that.
+// A letter that comes with a retry is stored before that is sent.
 // The core repeats a Settle that fails, and never runs two at once, so the state needs no lock.
 type receipt struct {
 	Delivery
-	replacement Write
-	settled     bool
-	repeats     []Delivery
+	letter, replacement Write
+	settled             bool
+	repeats             []Delivery
 }
 
 func receiptOf(claim *driver.Claim) *receipt { return claim.Receipt.(*receipt) }
@@ -48,7 +48,10 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 	if observer, ok := s.receiver.(FetchObserver); ok {
 		defer observer.FetchDone()
 	}
-	withdrawn, checked, err := s.marks.Withdrawn(ctx, copiesOf(deliveries), fetchMarksAge)
+	for _, d := range deliveries {
+		d.Record().FindTimer()
+	}
+	withdrawn, checked, err := s.marks.WithdrawnRecords(ctx, recordsOf(deliveries), fetchMarksAge)
 	var dropped []Delivery
 	standing := make([]Delivery, 0, len(deliveries))
 	for i, d := range deliveries {
@@ -68,12 +71,12 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 	return claims, nil
 }
 
-func copiesOf(deliveries []Delivery) []envelope.Copy {
-	copies := make([]envelope.Copy, len(deliveries))
+func recordsOf(deliveries []Delivery) []*envelope.Record {
+	records := make([]*envelope.Record, len(deliveries))
 	for i, d := range deliveries {
-		copies[i] = d.Record().Copy
+		records[i] = d.Record()
 	}
-	return copies
+	return records
 }
 
 // Renew reads the marks to their end. A log has no lease to extend.
@@ -88,7 +91,7 @@ func (s *subscription) Renew(ctx context.Context, claims []*driver.Claim) ([]dri
 	var withdrawn []bool
 	if anyHeld() { // the loss of claims is reported even while the broker is away
 		var err error
-		if withdrawn, _, err = s.marks.Withdrawn(ctx, copiesOf(deliveries), 0); err != nil && anyHeld() {
+		if withdrawn, _, err = s.marks.WithdrawnRecords(ctx, recordsOf(deliveries), 0); err != nil && anyHeld() {
 			return nil, err
 		}
 	}
@@ -101,62 +104,6 @@ func (s *subscription) Renew(ctx context.Context, claims []*driver.Claim) ([]dri
 		}
 	}
 	return statuses, nil
-}
-
-func (s *subscription) Settle(ctx context.Context, outcomes []driver.Outcome) error {
-	var (
-		done, released, failed []*receipt
-		retries, burials       []driver.Outcome
-	)
-	for _, outcome := range outcomes {
-		switch r := receiptOf(outcome.Claim); {
-		case r.settled:
-		case outcome.Action == driver.Done:
-			done = append(done, r)
-		case r.replacement != nil && !r.replacement.Failed():
-			failed = append(failed, r)
-		case outcome.Action == driver.Release || r.State() == Lost:
-			released = append(released, r)
-		case outcome.Action == driver.Retry:
-			failed, retries = append(failed, r), append(retries, outcome)
-		default:
-			failed, burials = append(failed, r), append(burials, outcome)
-		}
-	}
-	s.receiver.Release(s.repeats.end(released, false))
-	if err := s.receiver.Ack(ctx, s.repeats.end(done, true)); err != nil || len(failed) == 0 {
-		return err
-	}
-
-	g := s.receiver.Group()
-	err := cmp.Or(replace(ctx, g, retries, envelope.Record.Retry, g.Send), replace(ctx, g, burials, envelope.Record.Bury, g.Bury))
-	var replaced []*receipt
-	for _, r := range failed {
-		if r.replacement == nil {
-			continue
-		}
-		failure := r.replacement.Wait(ctx)
-		if err = cmp.Or(err, failure); failure == nil {
-			replaced = append(replaced, r)
-		}
-	}
-	return cmp.Or(err, s.receiver.Ack(ctx, s.repeats.end(replaced, true)))
-}
-
-// replace starts to store a replacement for each outcome's record.
-func replace(ctx context.Context, g Group, outcomes []driver.Outcome, derive func(envelope.Record, string, driver.Outcome) envelope.Record, send send) error {
-	if len(outcomes) == 0 {
-		return nil
-	}
-	records := make([]envelope.Record, len(outcomes))
-	for i, outcome := range outcomes {
-		records[i] = derive(*receiptOf(outcome.Claim).Record(), g.Address(), outcome)
-	}
-	writes, err := send(ctx, records)
-	for i, w := range writes {
-		receiptOf(outcomes[i].Claim).replacement = w
-	}
-	return err
 }
 
 func (s *subscription) Close(ctx context.Context) error {

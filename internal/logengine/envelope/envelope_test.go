@@ -160,7 +160,7 @@ func TestRetryBuryRedrive(t *testing.T) {
 		t.Errorf("dead letter: %+v", dead)
 	}
 
-	again := dead.Redrive()
+	again := dead.Redrive(NewStamp())
 	want := Record{Copy: Copy{ID: sample.ID, Stamp: sample.Stamp, Since: retryAt}, Topic: "t", Group: "g", At: again.At, Payload: []byte("p")}
 	if !cmp.Equal(again, want) || !again.At.After(failedAt) || again.At.After(time.Now()) {
 		t.Errorf("redrive: %+v", again)

@@ -24,10 +24,12 @@ type Record struct {
 	// At is when the record comes due, or is retried.
 	At       time.Time
 	Failures int
-	// Error and FailedAt belong to dead letters.
+	// Error and FailedAt are a dead letter's. Other records keep more there: see [Record.Claim] and [Record.Version].
 	Error    string
 	FailedAt time.Time
 	Payload  []byte
+	// Timer is the ID of the timer that the record is a version of. It is not stored: see [Record.FindTimer].
+	Timer driver.ID
 }
 
 // New stamps records for publishing, in order, so that the later of two with one ID wins.
@@ -41,6 +43,10 @@ func New(topic string, records []driver.Record) []Record {
 			Topic:   topic,
 			At:      later(record.ID.Due(), published),
 			Payload: record.Payload,
+			Timer:   record.Timer,
+		}
+		if stamped[i].IsTimer() {
+			stamped[i].FailedAt = published
 		}
 	}
 	return stamped
@@ -48,8 +54,13 @@ func New(topic string, records []driver.Record) []Record {
 
 // Retry returns the record for the group's next attempt.
 func (r Record) Retry(group string, outcome driver.Outcome) Record {
+	d := details{lastError: outcome.Error, note: string(outcome.Note)}
+	if r.IsTimer() {
+		d.redriven = r.Version().Redriven.Clock
+		r = r.CheckedAt(later(r.At, outcome.Claim.Checked))
+	}
 	r = r.failed(group, outcome)
-	r.At = outcome.At
+	r.At, r.Error = outcome.At, d.text()
 	return r
 }
 
@@ -60,6 +71,13 @@ func (r Record) Bury(group string, outcome driver.Outcome) Record {
 	return r
 }
 
+// Letter returns the dead letter that a retry adds for the group. It keeps the record's stamp, so that the same cancels withdraw both.
+func (r Record) Letter(group string, outcome driver.Outcome) Record {
+	l := outcome.Letter
+	r.ID, r.Payload, r.At = l.ID, l.Payload, later(r.At, l.ID.Due())
+	return r.Bury(group, driver.Outcome{At: l.FailedAt, Failures: l.Failures, Error: l.Error})
+}
+
 // failed moves Since up to At. That is safe because the marks were checked as the handler started, at At or later.
 func (r Record) failed(group string, outcome driver.Outcome) Record {
 	r.Group, r.Failures, r.Since = group, outcome.Failures, later(r.Since, r.At)
@@ -68,15 +86,25 @@ func (r Record) failed(group string, outcome driver.Outcome) Record {
 
 // Redrive returns a dead letter as a record that is due now, and has not failed. Whatever the
 // clocks say, it is due after its last attempt, so that no consumer takes it for a repeat of that.
-func (r Record) Redrive() Record {
+// The stamp was made before the letter was checked against the marks.
+func (r Record) Redrive(began Stamp) Record {
 	r.At = later(time.UnixMilli(time.Now().UnixMilli()), r.At.Add(time.Millisecond))
 	r.Failures, r.Error, r.FailedAt = 0, "", time.Time{}
+	if r.IsTimer() {
+		r = r.CheckedAt(time.Unix(0, began.Clock))
+		r.Error = details{redriven: began.Clock}.text()
+	}
 	return r
 }
 
-// Claim converts the record for [driver.Subscription.Fetch].
+// Claim converts the record for [driver.Subscription.Fetch]. A retry's Error holds both the last failure and the note.
 func (r Record) Claim(checked time.Time, receipt any) *driver.Claim {
-	return &driver.Claim{Record: r.driverRecord(), NotBefore: r.At, Failures: r.Failures, Checked: checked, Receipt: receipt}
+	d := readDetails(r.Error)
+	claim := &driver.Claim{Record: r.driverRecord(), NotBefore: r.At, Failures: r.Failures, Error: d.lastError, Checked: checked, Receipt: receipt}
+	if d.note != "" {
+		claim.Note = []byte(d.note)
+	}
+	return claim
 }
 
 // DeadLetter converts a buried record for [driver.Backend.DeadLetters].

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
@@ -23,10 +24,13 @@ const unknownOffset = -1
 // truncated, the cache restarts. A read that is cut off resumes where it stopped.
 type tierCache struct {
 	tier      int
+	ofTimers  bool
 	retention time.Duration
 	source    tierSource
 	now       func() time.Time
 	logger    *slog.Logger
+
+	added atomic.Int64 // marks that were read
 
 	filling concur.Semaphore // held while a gap is read; taken before lock
 	lock    concur.Semaphore // guards the rest
@@ -269,6 +273,7 @@ func (c *tierCache) addRecord(record []byte) error {
 		return err
 	}
 	c.decoded = marks
+	c.added.Add(int64(len(marks)))
 	for _, m := range marks {
 		if !c.dropIfBelowFloor(m) {
 			c.marks.add(m)

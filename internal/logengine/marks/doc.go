@@ -10,5 +10,8 @@
 // On an unnamed ID, a mark also withdraws the copies that another process stamps in
 // the next ten minutes, so that clock skew cannot defeat a cancel.
 //
+// A timer's marks have the timer's ID, and withdraw all its versions that have a lower stamp. They
+// are in logs of their own, which keep them for some days: see [TimerSpan].
+//
 // A topic has five logs of marks, called tiers. docs/formats.md explains them, under "Marks".
 package marks

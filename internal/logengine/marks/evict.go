@@ -5,7 +5,11 @@ import (
 	"weak"
 )
 
-const evictionInterval = 5 * time.Minute
+const (
+	evictionInterval = 5 * time.Minute
+	// timerEvictionSpan is the least that is worth evicting of a day's marks, since each eviction copies the rest.
+	timerEvictionSpan = time.Hour
+)
 
 // evictIfDue evicts old marks at most once an interval, and keeps a timer set while any are left. The caller holds the lock.
 func (c *tierCache) evictIfDue() {
@@ -57,7 +61,10 @@ func (c *tierCache) evict(now time.Time) {
 
 	// A copy that keeps being retried stops the floor from rising, but needs only new marks, so evict by age too.
 	start := keep.written.Add(-skewMargin)
-	byAge := (c.tier == nearTier || c.tier == lateTier) && start.After(c.start) && c.gap == nil && !c.checked.IsZero()
+	byAge := (c.tier == nearTier || c.tier == lateTier || c.ofTimers) && start.After(c.start) && c.gap == nil && !c.checked.IsZero()
+	if c.ofTimers && (!byAge || start.Sub(c.start) < timerEvictionSpan) {
+		return
+	}
 	c.marks.deleteFunc(func(m mark) bool {
 		return c.dropIfBelowFloor(m) || byAge && time.Unix(0, m.stamp.Clock).Before(start)
 	})

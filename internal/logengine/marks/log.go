@@ -67,11 +67,15 @@ type Position struct {
 // ErrGone marks an offset that was lost to retention, or with its whole log.
 var ErrGone = errors.New("the offset is no longer in the log")
 
+// Labelled finds logs by their label: a topic, alone or with a suffix such as [TimersSuffix].
+type Labelled interface {
+	Marks(label string) Log
+}
+
 // Logs is a namespace's logs. Each tier is split into partitions, which topics share.
 type Logs interface {
-	// Marks returns a topic's logs.
-	Marks(topic string) Log
-	// MarksPartition returns the partition that has a topic's records, in every tier.
+	Labelled
+	// MarksPartition returns the partition that has a topic's records, in every tier, and those with [TimersSuffix].
 	MarksPartition(topic string) int
 	// FollowMarks returns a follower that has read nothing yet.
 	FollowMarks(Following) Follower
@@ -82,6 +86,8 @@ type Following struct {
 	Tier, Partition int
 	// Topics must be followed. Others may be.
 	Topics []string
+	// HasTimers, if set, reports whether the log is now checked as often as tier 0, and must be as exact.
+	HasTimers func() bool
 	// Since is the time of the first records to read.
 	Since time.Time
 	// Sink takes each record once, in order, and does not keep it. The topic is empty for

@@ -30,6 +30,9 @@ type memoryLog struct {
 	time  time.Time // zero for the real time
 	tiers [Tiers][]storedRecord
 
+	labelled map[string]*memoryLog
+	clock    *memoryLog // of a labelled log
+
 	appendTakes  time.Duration
 	appendFails  [Tiers]bool
 	cutReadAfter int // records; 0 for never
@@ -44,6 +47,22 @@ type storedRecord struct {
 
 func newLog() *memoryLog { return &memoryLog{time: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)} }
 
+// Marks gives each other label a log of its own, on the same clock.
+func (l *memoryLog) Marks(label string) Log {
+	if label == "" {
+		return l
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.labelled[label] == nil {
+		if l.labelled == nil {
+			l.labelled = map[string]*memoryLog{}
+		}
+		l.labelled[label] = &memoryLog{clock: l}
+	}
+	return l.labelled[label]
+}
+
 func (l *memoryLog) now() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -51,6 +70,9 @@ func (l *memoryLog) now() time.Time {
 }
 
 func (l *memoryLog) nowLocked() time.Time {
+	if l.clock != nil {
+		return l.clock.now()
+	}
 	if l.time.IsZero() {
 		return time.Now()
 	}
@@ -139,7 +161,7 @@ type consumer struct {
 
 func newConsumer(log *memoryLog, skew time.Duration) *consumer {
 	c := new(consumer)
-	c.Reader = NewReader(log, keep, slog.New(slog.NewTextHandler(&c.logged, nil)))
+	c.Reader = NewReader(log, "", keep, slog.New(slog.NewTextHandler(&c.logged, nil)))
 	c.now = func() time.Time { return log.now().Add(skew) }
 	return c
 }

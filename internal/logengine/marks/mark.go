@@ -49,9 +49,12 @@ type mark struct {
 
 func (m mark) due() time.Time { return m.id().Due() }
 
+// isReplaceable reports whether publishing under an ID writes marks, which stamps alone then put in order.
+func isReplaceable(id driver.ID) bool { return id.Named() || id.IsTimer() }
+
 // withdraws reports whether the mark withdraws a copy of its ID.
 func (m mark) withdraws(c envelope.Copy) bool {
-	if c.ID.Named() || m.stamp.Origin == c.Stamp.Origin {
+	if isReplaceable(c.ID) || m.stamp.Origin == c.Stamp.Origin {
 		return m.stamp.Compare(c.Stamp) > 0
 	}
 	// Since is checked too, because a publisher whose clock was set back has stamps in the future.
@@ -64,7 +67,7 @@ func merge(older, newer mark) mark {
 	if older.stamp.Compare(newer.stamp) > 0 {
 		older, newer = newer, older
 	}
-	if !newer.id().Named() && older.stamp.Origin != newer.stamp.Origin && newer.stamp.Clock-older.stamp.Clock < int64(skewMargin) {
+	if !isReplaceable(newer.id()) && older.stamp.Origin != newer.stamp.Origin && newer.stamp.Clock-older.stamp.Clock < int64(skewMargin) {
 		newer.stamp.Origin = severalOrigins
 	}
 	return newer

@@ -29,27 +29,37 @@ type Reader struct {
 	now    func() time.Time
 	caches [Tiers]*tierCache
 
+	timers, timerCancels *tierCache
+	foundTimers          func() // is called when the Reader is asked about a timer
+
 	mu     sync.Mutex // guards warned
 	warned time.Time
 }
 
 // NewReader returns a Reader that shares nothing with others, for logs that have the [Retention] of keep.
-func NewReader(source Source, keep time.Duration, logger *slog.Logger) *Reader {
-	r := &Reader{keep: keep, logger: logger, now: time.Now}
+func NewReader(logs Labelled, topic string, keep time.Duration, logger *slog.Logger) *Reader {
+	r := &Reader{keep: keep, logger: logger, now: time.Now, foundTimers: func() {}}
 	clock := func() time.Time { return r.now() }
-	for tier := range r.caches {
-		r.caches[tier] = newTierCache(tier, directSource{source, tier, clock}, keep, clock, logger)
+	newCache := func(source Source, tier int) *tierCache {
+		return newTierCache(tier, directSource{source, tier, clock}, keep, clock, logger)
 	}
+	source := logs.Marks(topic)
+	for tier := range r.caches {
+		r.caches[tier] = newCache(source, tier)
+	}
+	r.timers, r.timerCancels = newCache(logs.Marks(topic+TimersSuffix), TimerTier), newCache(logs.Marks(topic+TimerCancelsSuffix), TimerTier)
+	r.timers.ofTimers, r.timerCancels.ofTimers = true, true
 	return r
 }
 
-// query asks one tier about the copies whose marks it can hold.
+// query asks one cache about the copies whose marks it can hold.
 type query struct {
-	tier   int
-	copies []envelope.Copy
-	now    time.Time
-	window window
-	asOf   time.Time
+	cache   *tierCache
+	copies  []envelope.Copy
+	indexes []int // of each copy in the caller's list; nil if they are that list
+	now     time.Time
+	window  window
+	asOf    time.Time
 	// decisive is false if no mark that was stored after asOf can concern the copies.
 	decisive bool
 
@@ -60,8 +70,34 @@ type query struct {
 }
 
 func (q *query) concerns(c envelope.Copy) bool {
+	if q.cache.ofTimers {
+		return true
+	}
 	first, last := tiersOf(c, q.now)
-	return first <= q.tier && q.tier <= last
+	return first <= q.cache.tier && q.cache.tier <= last
+}
+
+func (q *query) windowOf(c envelope.Copy) window {
+	if q.cache.ofTimers {
+		return window{written: c.Since, due: c.ID.Due()} // a timer's ID reads as due in thousands of years
+	}
+	return windowOf(c, q.cache.tier)
+}
+
+func (q *query) indexOf(i int) int {
+	if q.indexes == nil {
+		return i
+	}
+	return q.indexes[i]
+}
+
+// report adds the answer to the caller's list.
+func (q *query) report(withdrawn []bool) {
+	for i, yes := range q.withdrawn {
+		if yes {
+			withdrawn[q.indexOf(i)] = true
+		}
+	}
 }
 
 // Withdrawn reports for each copy whether it was cancelled or replaced. The answer
@@ -72,19 +108,20 @@ func (q *query) concerns(c envelope.Copy) bool {
 // A mark of a newer version is an error that wraps [envelope.ErrNewer].
 func (r *Reader) Withdrawn(ctx context.Context, copies []envelope.Copy, maxAge time.Duration) (withdrawn []bool, checked time.Time, err error) {
 	now := r.now()
-	if len(copies) == 0 {
+	return r.ask(ctx, len(copies), now, r.queriesFor(copies, now.Add(-maxAge), now))
+}
+
+// ask answers the queries, which are about a list of that many copies.
+func (r *Reader) ask(ctx context.Context, count int, now time.Time, queries []*query) (withdrawn []bool, checked time.Time, err error) {
+	if count == 0 {
 		return nil, now, nil
 	}
-	queries := queriesFor(copies, now.Add(-maxAge), now)
-	if err := forEachConcurrently(queries, func(q *query) error { return r.caches[q.tier].answer(ctx, q) }); err != nil {
+	if err := forEachConcurrently(queries, func(q *query) error { return q.cache.answer(ctx, q) }); err != nil {
 		return nil, time.Time{}, err
 	}
-	withdrawn, checked = make([]bool, len(copies)), now
+	withdrawn, checked = make([]bool, count), now
 	for _, q := range queries {
-		for i, yes := range q.withdrawn {
-			withdrawn[i] = withdrawn[i] || yes
-		}
-		if q.decisive {
+		if q.report(withdrawn); q.decisive {
 			checked = earlier(checked, q.checked)
 		}
 	}
@@ -94,7 +131,7 @@ func (r *Reader) Withdrawn(ctx context.Context, copies []envelope.Copy, maxAge t
 	return withdrawn, checked, nil
 }
 
-func queriesFor(copies []envelope.Copy, asOf, now time.Time) (queries []*query) {
+func (r *Reader) queriesFor(copies []envelope.Copy, asOf, now time.Time) (queries []*query) {
 	var windows [Tiers]window
 	for _, c := range copies {
 		first, last := tiersOf(c, now)
@@ -108,7 +145,7 @@ func queriesFor(copies []envelope.Copy, asOf, now time.Time) (queries []*query) 
 		if w.empty() {
 			continue
 		}
-		q := &query{tier: tier, copies: copies, now: now, window: w, asOf: asOf, decisive: true}
+		q := &query{cache: r.caches[tier], copies: copies, now: now, window: w, asOf: asOf, decisive: true}
 		if allSoon && nearTier < tier && tier <= farTier {
 			q.asOf, q.decisive = now.Add(-upperTierInterval), false
 		}
@@ -124,10 +161,10 @@ func (r *Reader) warnIfExpired(q *query, withdrawn []bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i, c := range q.copies {
-		if !withdrawn[i] && q.concerns(c) && windowOf(c, q.tier).written.Before(q.expiredBefore) && q.now.Sub(r.warned) >= warningInterval {
+		if !withdrawn[q.indexOf(i)] && q.concerns(c) && q.windowOf(c).written.Before(q.expiredBefore) && q.now.Sub(r.warned) >= warningInterval {
 			r.warned = q.now
 			r.logger.Error("messages have waited so long that their cancel marks may have expired; they are delivered even if they were cancelled or replaced; "+
-				"raise keep, or consume sooner", "id", uuid.UUID(c.ID).String(), "due", c.ID.Due(), "keep", r.keep)
+				"raise keep, or consume sooner", "id", uuid.UUID(c.ID).String(), "since", q.windowOf(c).written, "keep", r.keep)
 		}
 	}
 }

@@ -62,7 +62,7 @@ func TestCancelOutlastsTheLongestRetry(t *testing.T) {
 	must(t, p.cancel(retry.ID, dead.ID))
 	log.pass(limits.Delay)
 	c.expect(t, retry, true)
-	c.expect(t, dead.Redrive(), true)
+	c.expect(t, dead.Redrive(envelope.Stamp{}), true)
 	c.expect(t, other, false)
 	c.expectLogged(t, "")
 }
@@ -249,7 +249,7 @@ func TestEndlessRetryPinsNoMarks(t *testing.T) {
 
 func TestConcurrentCallsSeeWhatReturnedBeforeThem(t *testing.T) {
 	log := new(memoryLog)
-	reader := NewReader(log, keep, slog.Default())
+	reader := NewReader(log, "", keep, slog.Default())
 	var wg sync.WaitGroup
 	for g := range 4 {
 		wg.Go(func() {

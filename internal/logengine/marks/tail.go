@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,6 +37,8 @@ type tail struct {
 	logs            Logs
 	tier, partition int
 	topics          func() []string
+	sawTimers       func(topic string) // is called for each record of a topic's timers
+	hasTimers       atomic.Bool        // set once a Reader needs such records
 	ctx             context.Context
 	cancel          context.CancelFunc
 	tasks           sync.WaitGroup
@@ -79,8 +82,8 @@ type view struct {
 	loss    *loss
 }
 
-func newTail(logs Logs, tier, partition int, topics func() []string) *tail {
-	t := &tail{logs: logs, tier: tier, partition: partition, topics: topics}
+func newTail(logs Logs, tier, partition int, topics func() []string, sawTimers func(topic string)) *tail {
+	t := &tail{logs: logs, tier: tier, partition: partition, topics: topics, sawTimers: sawTimers}
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	return t
 }
@@ -232,9 +235,12 @@ func (t *tail) openAt(topics []string, since time.Time, limited bool) (*feed, er
 	var opened atomic.Bool
 	records, bytes := 0, 0
 	f.follower = t.logs.FollowMarks(Following{
-		Tier: t.tier, Partition: t.partition, Topics: topics, Since: since,
+		Tier: t.tier, Partition: t.partition, Topics: topics, Since: since, HasTimers: t.hasTimers.Load,
 		Sink: func(topic string, offset int64, record []byte) bool {
 			f.buffer.add(topic, offset, record)
+			if owner, found := strings.CutSuffix(topic, TimersSuffix); found {
+				t.sawTimers(owner)
+			}
 			records, bytes = records+1, bytes+len(record)
 			return !limited || opened.Load() || records <= maxHistory && bytes <= bufferBytes
 		},

@@ -82,14 +82,16 @@ func (w writer) appendAll(ctx context.Context, batches [Tiers][]mark) error {
 			tiers = append(tiers, tier)
 		}
 	}
-	return forEachConcurrently(tiers, func(tier int) error {
-		for marks := range slices.Chunk(batches[tier], marksPerRecord) {
-			if err := w.log.Append(ctx, tier, encode(marks)); err != nil {
-				return err
-			}
+	return forEachConcurrently(tiers, func(tier int) error { return appendMarks(ctx, w.log, tier, batches[tier]) })
+}
+
+func appendMarks(ctx context.Context, log Appender, tier int, marks []mark) error {
+	for chunk := range slices.Chunk(marks, marksPerRecord) {
+		if err := log.Append(ctx, tier, encode(chunk)); err != nil {
+			return err
 		}
-		return nil
-	})
+	}
+	return nil
 }
 
 func tierFor(left time.Duration) int {

@@ -29,6 +29,7 @@ const (
 // markFollower is a [marks.Follower]. It checks tiers 1 and up with a scan. Tier 0 is checked several times
 // a second, so there it keeps a consumer open, and proves that it has caught up by writing a marker and
 // reading it back. That is one round trip, and it also holds on a node whose replica lags.
+// It does the same in the tier of timers, once they are needed.
 //
 // Without a consumer, a check scans to the stream's end, which notices a truncation, and opens one there.
 // A failure ends the consumer. A scan may run beside it, so pass drops what the other has read.
@@ -45,7 +46,7 @@ type markFollower struct {
 	passed int // records
 }
 
-// markConsumer is a consumer of tier 0, and the goroutine that reads from it.
+// markConsumer is a consumer of a tier, and the goroutine that reads from it.
 type markConsumer struct {
 	amqpconn.Consumer
 	markerLabel string
@@ -62,7 +63,7 @@ type markConsumer struct {
 // FollowMarks returns a follower of one tier.
 func FollowMarks(ns *topology.Namespace, following marks.Following) marks.Follower {
 	f := &markFollower{Following: following, ns: ns, turn: concur.NewSemaphore(1), next: marks.Position{Time: following.Since}}
-	if len(f.Topics) <= maxFilterLabels {
+	if topics := slices.DeleteFunc(slices.Clone(f.Topics), marks.IsTimersLabel); len(topics) <= maxFilterLabels {
 		for _, topic := range f.Topics {
 			f.labels = append(f.labels, topic)
 		}
@@ -88,12 +89,13 @@ func (f *markFollower) Close() {
 
 func (f *markFollower) Check(ctx context.Context) (int64, error) {
 	var err error
-	if f.Tier == 0 {
+	withMarker := f.Tier == 0 || f.HasTimers != nil && f.HasTimers()
+	if withMarker {
 		err = f.readToMarker(ctx)
 	}
 	// Consumers must go on during an alarm, since that is what may end it.
 	// A scan is enough then: nobody can cancel, so no replica lags.
-	if f.Tier > 0 || errors.Is(err, amqpconn.ErrBlocked) {
+	if !withMarker || errors.Is(err, amqpconn.ErrBlocked) {
 		err = f.turn.Do(ctx, func() error { return f.scan(ctx) })
 	}
 	next, _ := f.position()
@@ -144,7 +146,7 @@ func (f *markFollower) readToMarker(ctx context.Context) error {
 			return err
 		}
 	}
-	c, stream := f.consumer.Load(), f.ns.Marks(0)
+	c, stream := f.consumer.Load(), f.ns.Marks(f.Tier)
 	_, before := f.position()
 	marker := c.written.Add(1)
 	if err := f.ns.AppendToStream(ctx, f.ns.Client.Marking, stream, c.markerLabel, strconv.AppendInt(nil, marker, 10)); err != nil {
@@ -190,7 +192,7 @@ func (f *markFollower) startConsumer(ctx context.Context) error {
 		return err
 	}
 	c := &markConsumer{markerLabel: ":" + rand.Text(), progress: make(chan struct{})}
-	stream, labels := f.ns.Marks(0), f.labels
+	stream, labels := f.ns.Marks(f.Tier), f.labels
 	if labels != nil {
 		labels = append(slices.Clip(labels), c.markerLabel)
 	}

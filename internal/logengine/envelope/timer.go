@@ -1,0 +1,59 @@
+package envelope
+
+import (
+	"encoding/binary"
+	"time"
+
+	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/payload"
+)
+
+// Version is one publication of a timer. It has all that is needed to tell whether its timer's marks withdraw it.
+type Version struct {
+	// Copy has the timer's ID, and its Since is for the timer's marks.
+	Copy
+	// Redriven is zero, or the stamp of the last redrive. Earlier replacements do not count.
+	Redriven Stamp
+}
+
+// FindTimer sets Timer from the payload, unless it is set.
+func (r *Record) FindTimer() {
+	if !r.IsTimer() {
+		r.Timer = payload.TimerOf(r.Payload)
+	}
+}
+
+// IsTimer reports whether Timer is set.
+func (r *Record) IsTimer() bool { return r.Timer != driver.ID{} }
+
+// Version is for a timer's record that is not dead.
+//
+// Such a record keeps the Since of its timer's marks in FailedAt. A first-release consumer moves
+// the record's own Since without having read those marks, but leaves FailedAt alone.
+func (r *Record) Version() Version {
+	if r.FailedAt.IsZero() { // the first release has redriven it
+		return Version{Copy{r.Timer, r.Stamp, r.Since}, Stamp{Clock: r.At.UnixNano()}}
+	}
+	return Version{Copy{r.Timer, r.Stamp, r.FailedAt}, Stamp{Clock: readDetails(r.Error).redriven}}
+}
+
+// CheckedAt returns a timer's record that none of its timer's marks had withdrawn at that time.
+func (r Record) CheckedAt(t time.Time) Record {
+	r.FailedAt = later(r.FailedAt, time.UnixMilli(t.UnixMilli()))
+	return r
+}
+
+// DecodeTimer is [Decode] and [Record.FindTimer] for a sound record of a timer. For any other it quickly returns false.
+func DecodeTimer(data []byte) (Record, bool) {
+	if len(data) < frameHeaderBytes {
+		return Record{}, false
+	}
+	end := frameHeaderBytes + int64(binary.BigEndian.Uint32(data[4:])) + checksumBytes
+	timer := payload.TimerOf(data[min(end, int64(len(data))):])
+	if timer == (driver.ID{}) {
+		return Record{}, false
+	}
+	r, err := Decode(data)
+	r.Timer = timer
+	return r, err == nil
+}

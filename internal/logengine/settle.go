@@ -1,0 +1,130 @@
+package logengine
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/logengine/envelope"
+)
+
+func (s *subscription) Settle(ctx context.Context, outcomes []driver.Outcome) error {
+	var (
+		done, released, failed []*receipt
+		unwritten              []driver.Outcome
+	)
+	for _, outcome := range outcomes {
+		switch r := receiptOf(outcome.Claim); {
+		case r.settled:
+		case outcome.Action == driver.Done:
+			done = append(done, r)
+		case mayBeStored(r.replacement):
+			failed = append(failed, r)
+		case outcome.Action == driver.Release || r.State() == Lost:
+			released = append(released, r)
+		default:
+			failed, unwritten = append(failed, r), append(unwritten, outcome)
+		}
+	}
+	s.receiver.Release(s.repeats.end(released, false))
+	if err := s.receiver.Ack(ctx, s.repeats.end(done, true)); err != nil || len(failed) == 0 {
+		return err
+	}
+
+	g := s.receiver.Group()
+	err := s.replace(ctx, g, unwritten)
+	var replaced []*receipt
+	for _, r := range failed {
+		if r.replacement == nil {
+			continue
+		}
+		failure := r.replacement.Wait(ctx)
+		if err = cmp.Or(err, failure); failure == nil {
+			replaced = append(replaced, r)
+		}
+	}
+	return cmp.Or(err, s.receiver.Ack(ctx, s.repeats.end(replaced, true)))
+}
+
+// replace starts to store a retry or a dead letter for each outcome's record.
+func (s *subscription) replace(ctx context.Context, g Group, outcomes []driver.Outcome) error {
+	outcomes, err := s.dropWithdrawnTimers(ctx, outcomes)
+	if err != nil {
+		return err
+	}
+	outcomes, letterErr := addLetters(ctx, g, outcomes)
+	var retries, burials []driver.Outcome
+	for _, outcome := range outcomes {
+		if outcome.Action == driver.Retry {
+			retries = append(retries, outcome)
+		} else {
+			burials = append(burials, outcome)
+		}
+	}
+	setReplacement := func(r *receipt, w Write) { r.replacement = w }
+	return cmp.Or(letterErr,
+		sendDerived(ctx, g, retries, envelope.Record.Retry, g.Send, setReplacement),
+		sendDerived(ctx, g, burials, envelope.Record.Bury, g.Bury, setReplacement))
+}
+
+func leavesTimerLetter(outcome driver.Outcome) bool {
+	return (outcome.Action == driver.Bury || outcome.Letter != nil) && receiptOf(outcome.Claim).Record().IsTimer()
+}
+
+// dropWithdrawnTimers leaves out the versions that were replaced while they ran, and would now
+// leave a dead letter. Unlike a retry, such a letter is not withdrawn by that replacement's mark.
+func (s *subscription) dropWithdrawnTimers(ctx context.Context, outcomes []driver.Outcome) (standing []driver.Outcome, err error) {
+	var dying []driver.Outcome
+	var records []*envelope.Record
+	for _, outcome := range outcomes {
+		if leavesTimerLetter(outcome) {
+			dying, records = append(dying, outcome), append(records, receiptOf(outcome.Claim).Record())
+		} else {
+			standing = append(standing, outcome)
+		}
+	}
+	withdrawn, _, err := s.marks.WithdrawnRecords(ctx, records, 0)
+	for i := range withdrawn {
+		if withdrawn[i] {
+			receiptOf(dying[i].Claim).replacement = FinishedWrite{}
+		} else {
+			standing = append(standing, dying[i])
+		}
+	}
+	return standing, err
+}
+
+// addLetters stores the dead letters that come with retries. It leaves out the outcomes whose letter is not yet stored.
+func addLetters(ctx context.Context, g Group, outcomes []driver.Outcome) ([]driver.Outcome, error) {
+	unsent := slices.DeleteFunc(slices.Clone(outcomes), func(o driver.Outcome) bool { return o.Letter == nil || mayBeStored(receiptOf(o.Claim).letter) })
+	err := sendDerived(ctx, g, unsent, envelope.Record.Letter, g.Bury, func(r *receipt, w Write) { r.letter = w })
+	outcomes = slices.DeleteFunc(outcomes, func(o driver.Outcome) bool {
+		letter := receiptOf(o.Claim).letter
+		if letter == nil {
+			return o.Letter != nil
+		}
+		failure := letter.Wait(ctx)
+		err = cmp.Or(err, failure)
+		return failure != nil
+	})
+	return outcomes, err
+}
+
+// sendDerived starts to store a record that is derived from each outcome's, and passes its write to keep.
+func sendDerived(ctx context.Context, g Group, outcomes []driver.Outcome,
+	derive func(envelope.Record, string, driver.Outcome) envelope.Record, send send, keep func(*receipt, Write),
+) error {
+	if len(outcomes) == 0 {
+		return nil
+	}
+	records := make([]envelope.Record, len(outcomes))
+	for i, outcome := range outcomes {
+		records[i] = derive(*receiptOf(outcome.Claim).Record(), g.Address(), outcome)
+	}
+	writes, err := send(ctx, records)
+	for i, w := range writes {
+		keep(receiptOf(outcomes[i].Claim), w)
+	}
+	return err
+}
