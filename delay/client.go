@@ -5,9 +5,13 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/concur"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 	"github.com/anydelay/anydelay/internal/shared/limits"
+	"github.com/anydelay/anydelay/internal/shared/ratelog"
 )
 
 // Client is a [DelayPublisher] and a [DelayConsumer] for one namespace on one
@@ -20,6 +24,7 @@ type Client struct {
 	backend driver.Backend
 	logger  *slog.Logger
 	writer  *writer
+	probe   *sharedProbe
 	// noTimers is the error of calls on timers, if the backend has none.
 	noTimers error
 
@@ -50,6 +55,7 @@ func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
 func New(b driver.Backend, opts ...Option) *Client {
 	c := &Client{backend: b, logger: newClientConfig(opts).logger, consumers: newCallTracker(), calls: newCallTracker()}
 	c.writer = newWriter(c.calls.closed, b)
+	c.probe = &sharedProbe{client: c, turn: concur.NewSemaphore(1)}
 	_, c.noTimers = driver.As[driver.TimerKeeper](b)
 	c.close = sync.OnceValue(func() error {
 		c.consumers.close()
@@ -93,8 +99,16 @@ func (c *Client) Consume(ctx context.Context, topic string, h Handler, opts ...C
 	running, release := c.consumers.cancelOnClose(ctx)
 	defer release()
 
-	logger := c.logger.With("topic", topic, "group", config.group)
-	runner := &runner{consumeConfig: config, topic: topic, handler: h, caller: ctx, logger: logger}
+	runner, err := c.newRunner(ctx, topic, h, config)
+	if err != nil {
+		return fmt.Errorf("consume %s: %w", topic, err)
+	}
+	if len(config.onReady) > 0 {
+		var probe sync.WaitGroup
+		defer probe.Wait()
+		defer release()
+		probe.Go(func() { runner.readiness.probeLoop(running, c.probe.ping) })
+	}
 	if err := consume(running, c.backend, runner); err != nil {
 		return fmt.Errorf("consume %s: %w", topic, err)
 	}
@@ -102,6 +116,29 @@ func (c *Client) Consume(ctx context.Context, topic string, h Handler, opts ...C
 		return ErrClosed
 	}
 	return nil
+}
+
+// newRunner fails if the backend lacks what an option needs.
+func (c *Client) newRunner(ctx context.Context, topic string, h Handler, config consumeConfig) (r *runner, err error) {
+	logger := c.logger.With("topic", topic, "group", config.group)
+	for _, observer := range handling.Observers(ctx) {
+		config.onDead = append(config.onDead, func(ctx context.Context, _ DeadLetter) { observer.GaveUp(ctx, topic, config.group) })
+	}
+	r = &runner{
+		consumeConfig: config, topic: topic, handler: h, caller: ctx, logger: logger, rarely: ratelog.New(logger, time.Minute),
+		readiness: &readiness{callbacks: config.onReady, logger: logger},
+	}
+	if config.rate != nil {
+		if r.rateKeeper, err = driver.As[driver.RateKeeper](c.backend); err != nil {
+			return nil, err
+		}
+	}
+	// A program that does not ask for MaxCrashes must go on working with a backend that cannot count them.
+	r.startKeeper, err = driver.As[driver.StartKeeper](c.backend)
+	if _, counted := config.crashLimit(); err != nil && counted && config.maxCrashes != nil {
+		return nil, err
+	}
+	return r, nil
 }
 
 func checkTopic(topic string) error {

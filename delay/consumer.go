@@ -17,7 +17,8 @@ var (
 
 // consumer runs one subscription for a Consume call. Three goroutines talk to the broker: fetchLoop adds
 // claims to the window, renewLoop keeps them valid, and settleLoop sends their outcomes. Up to one worker
-// goroutine per slot takes due claims from the window and runs the handler.
+// goroutine per slot takes due claims from the window and runs the handler. A Rate adds reserveLoop,
+// and counting crashes adds screenLoop and isolateLoop.
 //
 // A consumer is active until its context ends, the broker returns a fatal error, or its link proves too
 // slow (see slowRenewals). Then it drains (see runUntilDrained), and is not used again.
@@ -30,18 +31,24 @@ type consumer struct {
 	active     context.Context // ends when no more handlers may start: with consuming, or on too slow a link
 	deactivate context.CancelFunc
 	handlerCtx context.Context // has the values of Consume's context, and never ends
+	reporting  context.Context // for the OnDead functions; ends with the drain time
+	crashes    *crashFinder    // nil if crashes are not counted
 
-	wakeFetcher, wakeRenewer, wakeSettler, workerExited concur.Signal
+	wakeFetcher, wakeRenewer, wakeSettler, wakeReserver, workerExited concur.Signal
 
 	mu           sync.Mutex // guards the fields below, and every trackedClaim
 	window       window
 	workers      int                // worker goroutines that are alive
-	nextDue      *time.Timer        // fires when the first early claim comes due
+	nextDue      *time.Timer        // fires at the window's next event
 	outcomes     []driver.Outcome   // queued for settleLoop
 	fetcherIdle  bool               // fetchLoop is waiting for room in the window
 	cancelFetch  context.CancelFunc // interrupts the Fetch in progress
 	fatalErr     error
 	slowRenewals slowRenewals
+
+	unreported     []driver.Outcome // queued for the OnDead functions, which have had the first since reportBegan
+	reportBegan    time.Time
+	isolatingSince time.Time // when a scan first found suspects running; zero if the last did not
 }
 
 // consume runs a consumer until ctx ends or the broker returns a fatal error. A consumer that left its
@@ -69,7 +76,10 @@ func newConsumer(ctx context.Context, sub driver.Subscription, r *runner) *consu
 		runner: r, sub: sub, handlerCtx: context.WithoutCancel(ctx),
 		wakeFetcher: concur.NewSignal(), wakeRenewer: concur.NewSignal(), wakeSettler: concur.NewSignal(), workerExited: concur.NewSignal(),
 		window:      window{slots: r.concurrency, running: map[*trackedClaim]struct{}{}},
-		cancelFetch: func() {},
+		cancelFetch: func() {}, wakeReserver: concur.NewSignal(), crashes: newCrashFinder(r.startKeeper, r.consumeConfig),
+	}
+	if c.window.screens = c.crashes != nil; r.rate != nil {
+		c.window.permits = &permits{rate: *r.rate}
 	}
 	c.consuming, c.stop = context.WithCancel(ctx)
 	c.active, c.deactivate = context.WithCancel(c.consuming)
@@ -85,7 +95,7 @@ func (c *consumer) startedHandlers() bool {
 
 // subscribe returns no subscription and no error if ctx ends first.
 func subscribe(ctx context.Context, backend driver.Backend, r *runner) (driver.Subscription, error) {
-	retrier := loopRetrier{logger: r.logger, activity: "subscribe"}
+	retrier := r.newRetrier("subscribe")
 	for ctx.Err() == nil {
 		var sub driver.Subscription
 		err := retrier.attemptWithTimeout(ctx, func(ctx context.Context) (err error) {

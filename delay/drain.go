@@ -17,13 +17,14 @@ const (
 	leaveTimeout = 5 * time.Second
 )
 
-// runUntilDrained starts the three loops, waits until the consumer is no longer active, and drains it:
+// runUntilDrained starts the loops, waits until the consumer is no longer active, and drains it:
 //
 //  1. Fetching stops, and claims that have not started are released.
 //  2. Running handlers get the drain time, counted from the end of c.consuming. Their claims are still renewed.
 //  3. Their contexts are cancelled, and they get interruptGrace to return.
 //  4. The claims of handlers that still run are released. What those handlers return later is ignored.
 //  5. The remaining outcomes are settled, and the subscription is closed.
+//  6. The OnDead functions get what is left of the drain time.
 //
 // It returns the fatal error that stopped the consumer, if there was one.
 func (c *consumer) runUntilDrained() error {
@@ -34,19 +35,35 @@ func (c *consumer) runUntilDrained() error {
 	settling, stopSettling := context.WithCancel(c.handlerCtx)
 	defer stopSettling()
 	noMoreOutcomes := make(chan struct{})
-	var fetcher, others sync.WaitGroup
-	fetcher.Go(c.fetchLoop)
+	var stopReporting context.CancelFunc
+	c.reporting, stopReporting = context.WithCancel(c.handlerCtx)
+	defer stopReporting()
+	process.consumers.Store(c, nil)
+	defer process.consumers.Delete(c)
+	c.readiness.setJoined(true)
+
+	var starters, others sync.WaitGroup
+	starters.Go(c.fetchLoop)
+	if c.rate != nil {
+		starters.Go(c.reserveLoop)
+	}
+	if c.crashes != nil {
+		starters.Go(c.isolateLoop)
+		others.Go(func() { c.screenLoop(renewing) })
+	}
 	others.Go(func() { c.renewLoop(renewing) })
 	others.Go(func() { c.settleLoop(settling, noMoreOutcomes) })
 
 	<-c.active.Done()
 	c.mu.Lock()
-	c.release(c.window.removeWaiting())
+	c.release(append(c.window.removeWaiting(), c.window.suspects...))
+	c.window.suspects = nil
 	c.mu.Unlock()
-	c.awaitWorkers(c.consuming) // leaving over a slow link interrupts no handler
+	c.readiness.setJoined(false)
+	c.await(c.consuming, c.workersExited) // leaving over a slow link interrupts no handler
 	drainEnds := time.Now().Add(c.drainTimeout)
 	c.drainHandlers()
-	fetcher.Wait()
+	starters.Wait()
 	stopRenewing()
 	close(noMoreOutcomes)
 	defer time.AfterFunc(max(leaveTimeout, time.Until(drainEnds)), stopSettling).Stop()
@@ -54,9 +71,15 @@ func (c *consumer) runUntilDrained() error {
 
 	leaving, cancel := context.WithTimeout(c.handlerCtx, leaveTimeout)
 	defer cancel()
+	if c.crashes != nil {
+		if err := c.saveStarts(leaving); err != nil && !isFatal(err) {
+			c.logger.Warn("could not record that no handler is running; another consumer may take this stop for a crash", "error", err)
+		}
+	}
 	if err := c.sub.Close(leaving); err != nil {
 		c.logger.Warn("could not leave the group cleanly; recent messages may come again", "error", err)
 	}
+	c.drainReports(drainEnds, stopReporting)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.fatalErr
@@ -64,7 +87,7 @@ func (c *consumer) runUntilDrained() error {
 
 // drainHandlers returns once every running claim has an outcome, even if its handler never returns.
 func (c *consumer) drainHandlers() {
-	if c.awaitWorkersFor(c.drainTimeout) {
+	if c.awaitFor(c.drainTimeout, c.workersExited) {
 		return
 	}
 
@@ -73,7 +96,7 @@ func (c *consumer) drainHandlers() {
 		tc.interrupt(errDrainTimeout)
 	}
 	c.mu.Unlock()
-	if c.awaitWorkersFor(interruptGrace) {
+	if c.awaitFor(interruptGrace, c.workersExited) {
 		return
 	}
 
@@ -86,19 +109,21 @@ func (c *consumer) drainHandlers() {
 	c.logger.Warn("handlers ignored the end of the drain time; their messages are handed back", "handlers", stuck)
 }
 
-func (c *consumer) awaitWorkersFor(limit time.Duration) bool {
+func (c *consumer) workersExited() bool { return c.workers == 0 }
+
+func (c *consumer) awaitFor(limit time.Duration, done func() bool) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
-	return c.awaitWorkers(ctx)
+	return c.await(ctx, done)
 }
 
-// awaitWorkers reports whether all workers exited before ctx ended.
-func (c *consumer) awaitWorkers(ctx context.Context) bool {
+// await reports whether done became true before ctx ended. It calls done with mu, each time that a goroutine of users' code exits.
+func (c *consumer) await(ctx context.Context, done func() bool) bool {
 	for {
 		c.mu.Lock()
-		workers := c.workers
+		finished := done()
 		c.mu.Unlock()
-		if workers == 0 {
+		if finished {
 			return true
 		}
 		select {

@@ -6,28 +6,51 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/concur"
 	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
 // maxPlausibleLead is far more than any backend fetches ahead. A claim that is due later than this may be damaged.
 const maxPlausibleLead = time.Minute
 
+// pausePoll is how often a paused group's consumer asks whether it still is.
+const pausePoll = 500 * time.Millisecond
+
 func (c *consumer) fetchLoop() {
-	retrier := loopRetrier{logger: c.logger, activity: "fetch"}
+	retrier := c.newRetrier("fetch")
+	paused := false
 	for c.active.Err() == nil {
+		if process.isolating.Load() {
+			concur.Sleep(c.active, scanInterval)
+			continue
+		}
 		ctx, cancelFetch := context.WithCancel(c.active)
 		if limit, ok := c.nextFetchLimit(cancelFetch); ok {
-			err := retrier.attempt(ctx, func() error {
-				claims, err := c.sub.Fetch(ctx, limit)
-				c.addClaims(claims)
-				return err
-			})
-			if isFatal(err) {
+			if err := retrier.attempt(ctx, func() error { return c.fetch(ctx, limit, &paused) }); isFatal(err) {
 				c.stopWithError(err)
 			}
 		}
 		cancelFetch()
 	}
+}
+
+// fetch adds claims to the window. While the group is paused it waits instead, and logs each change of that.
+func (c *consumer) fetch(ctx context.Context, limit driver.Limit, paused *bool) error {
+	claims, err := c.sub.Fetch(ctx, limit)
+	c.addClaims(claims)
+	switch {
+	case errors.Is(err, driver.ErrPaused):
+		if !*paused {
+			c.logger.Info("the group is paused; its messages wait until it is resumed")
+		}
+		*paused = true
+		concur.Sleep(c.active, pausePoll)
+		return nil
+	case *paused && len(claims) > 0:
+		*paused = false
+		c.logger.Info("the group has been resumed")
+	}
+	return err
 }
 
 // nextFetchLimit returns the limit for the next fetch. If the window has no room, it blocks until that may

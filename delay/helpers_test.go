@@ -153,6 +153,8 @@ type hookedBackend struct {
 	settle    func(context.Context, []driver.Outcome) error // the outcomes are passed on if it returns nil
 }
 
+func (h *hookedBackend) Unwrap() driver.Backend { return h.Backend }
+
 func (h *hookedBackend) Put(ctx context.Context, topic string, records []driver.Record) error {
 	if h.put != nil {
 		return h.put(ctx, records)

@@ -71,9 +71,14 @@ func (c *Client) abortReason(ctx context.Context) error {
 type loopRetrier struct {
 	logger   *slog.Logger
 	activity string
+	onOutage func()
 
 	failures int
 	loggedAt time.Time
+}
+
+func (r *runner) newRetrier(activity string) loopRetrier {
+	return loopRetrier{logger: r.logger, activity: activity, onOutage: r.readiness.failed}
 }
 
 // attempt makes one call. After a retryable error, it sleeps for the backoff before it returns.
@@ -90,6 +95,7 @@ func (r *loopRetrier) attempt(ctx context.Context, call func() error) error {
 			r.failures = 0
 		}
 		r.failures++
+		r.onOutage()
 		if r.failures == 1 || time.Since(r.loggedAt) > outageLogInterval {
 			r.loggedAt = time.Now()
 			r.logger.Warn("the broker is unavailable; trying again", "activity", r.activity, "error", err)

@@ -19,7 +19,7 @@ const (
 // renewLoop renews claims before they reach maxCheckAge, and releases those that would wait too long for a
 // handler. It sleeps while the window is empty.
 func (c *consumer) renewLoop(ctx context.Context) {
-	retrier := loopRetrier{logger: c.logger, activity: "renew"}
+	retrier := c.newRetrier("renew")
 	nextScan := time.NewTimer(scanInterval)
 	defer nextScan.Stop()
 	for {
@@ -29,6 +29,7 @@ func (c *consumer) renewLoop(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
+		c.logStalls()
 		toRenew, holding := c.scanClaims()
 		if holding {
 			nextScan.Reset(scanInterval)
@@ -50,6 +51,9 @@ func (c *consumer) scanClaims() (toRenew []*trackedClaim, holding bool) {
 	now := time.Now()
 	c.dispatch(now) // nextDue is a monotonic timer, so it misses a change of the wall clock
 	surplus, busy := c.window.removeSurplus(now)
+	if c.keptWaiting(now) {
+		surplus, busy = append(surplus, c.window.removeWaiting()...), true
+	}
 	if busy {
 		c.cancelFetch()
 	}
@@ -66,7 +70,7 @@ func (c *consumer) scanClaims() (toRenew []*trackedClaim, holding bool) {
 	if !needed {
 		toRenew = nil
 	}
-	return toRenew, !c.window.empty()
+	return toRenew, !c.window.empty() || len(c.unreported) > 0
 }
 
 func (c *consumer) renew(ctx context.Context, tracked []*trackedClaim) error {
@@ -101,16 +105,20 @@ func (c *consumer) applyStatuses(tracked []*trackedClaim, statuses []driver.Stat
 }
 
 // applyStatus acts on what Renew said of a claim. A lost claim interrupts its handler, or is released if it
-// has not started. A withdrawn one is settled without running, but a running handler is left alone. It
-// needs mu.
+// has not started. A withdrawn one is settled without running, and a paused one released, but a running
+// handler is left alone. It needs mu.
 func (c *consumer) applyStatus(tc *trackedClaim, status driver.Status) {
 	running := tc.interrupt != nil
 	switch {
-	case tc.settled, status == driver.Held, running && status == driver.Withdrawn:
+	case tc.settled, status == driver.Held, running && status == driver.Paused:
+	case running && status == driver.Withdrawn:
+		tc.withdrawn = true
 	case running:
 		tc.interrupt(errClaimLost)
+		c.unlist(tc)
 	case status == driver.Withdrawn:
-		c.window.recordHandlerTime(0) // counts as instant, so that a backlog of cancelled messages is fetched fast
+		// It counts as instant, so that a backlog of cancelled messages is fetched fast.
+		c.window.handlerTime = movingAverage(c.window.handlerTime, 0)
 		c.settle(tc, driver.Outcome{Claim: tc.claim, Action: driver.Done})
 	default:
 		c.release([]*trackedClaim{tc})

@@ -10,6 +10,7 @@ import (
 // settle queues a claim's outcome for settleLoop. It needs mu.
 func (c *consumer) settle(tc *trackedClaim, outcome driver.Outcome) {
 	tc.settled = true
+	c.unlist(tc)
 	if c.outcomes = append(c.outcomes, outcome); len(c.outcomes) == 1 {
 		c.wakeSettler.Raise()
 	}
@@ -25,7 +26,7 @@ func (c *consumer) release(tracked []*trackedClaim) {
 // settleLoop sends outcomes until there will be no more, or ctx ends. What
 // queues up during one round trip is the next batch.
 func (c *consumer) settleLoop(ctx context.Context, noMore <-chan struct{}) {
-	retrier := loopRetrier{logger: c.logger, activity: "settle"}
+	retrier := c.newRetrier("settle")
 	var outcomes []driver.Outcome
 	for last := false; !last; {
 		select {
@@ -62,7 +63,9 @@ func (c *consumer) onSettled(outcomes []driver.Outcome) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, outcome := range outcomes {
-		c.window.countHeld(outcome.Claim, -1)
+		if !c.reportLater(outcome) {
+			c.window.countHeld(outcome.Claim, -1)
+		}
 	}
 	c.wakeFetcherIfWanted(time.Now())
 }

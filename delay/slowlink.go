@@ -45,6 +45,6 @@ func (c *consumer) linkIsTooSlow(sent, now time.Time) bool {
 		slow.count++
 	}
 	slow.last = now
-	starved := len(w.ready) > 0 && w.freeSlots() > 0 && !w.canStart(now)
+	starved := w.freeSlots() > 0 && w.needsRenewal(now)
 	return starved && !c.stopping() && slow.count >= slowRenewalsToLeave && now.Sub(slow.since) >= slowTimeToLeave
 }

@@ -35,14 +35,21 @@ type trackedClaim struct {
 	startedAt time.Time
 	interrupt context.CancelCauseFunc // nil until the handler starts
 	settled   bool                    // it has an outcome, which may not have reached the broker yet
+	withdrawn bool                    // it was cancelled or replaced while its handler ran
+	overdue   bool                    // its handler has been logged for ignoring its timeout
+	logAfter  time.Duration           // how long its handler may run before it is logged again
+
+	suspect *suspect // nil unless it is to run alone
 }
 
 func newTrackedClaim(claim *driver.Claim) *trackedClaim {
-	startAt := claim.ID.Due()
-	if claim.NotBefore.After(startAt) {
-		startAt = claim.NotBefore.Round(0)
-	}
-	return &trackedClaim{claim: claim, startAt: startAt, checkedAt: claim.Checked}
+	return &trackedClaim{claim: claim, startAt: startTime(claim), checkedAt: claim.Checked}
+}
+
+// mayStart reports whether the claim is due, and was checked within maxCheckAge.
+func (tc *trackedClaim) mayStart(now time.Time) bool {
+	// The wall clock may have been set back since the claim became ready.
+	return !tc.startAt.After(now) && tc.age(now) < maxCheckAge
 }
 
 // age is the time since the claim was checked. It takes the larger of two
@@ -57,24 +64,40 @@ func (tc *trackedClaim) age(now time.Time) time.Duration {
 // A claim is early until its start time, then ready, then running, and finally settling: it has an outcome
 // that the broker has yet to acknowledge, and is in no list. A ready claim starts only if a slot is free
 // and it was checked within maxCheckAge, which is what keeps the Cancel promise. An early or ready claim
-// goes straight to settling if it is withdrawn, lost or surplus, or if the consumer drains.
+// goes straight to settling if it is withdrawn, lost, paused or surplus, or if the consumer drains.
+// A redelivered claim is unscreened before it is ready, and may become a suspect instead: see crashFinder.
 type window struct {
-	slots int
+	slots   int
+	permits *permits // nil without a Rate
+	screens bool     // whether crashes are counted
 
-	early   claimHeap       // not yet due
-	ready   []*trackedClaim // due, in order of arrival
-	running map[*trackedClaim]struct{}
+	early      claimHeap       // not yet due
+	unscreened []*trackedClaim // due, and redelivered
+	ready      []*trackedClaim // due, in order of arrival
+	suspects   []*trackedClaim // due, and to run alone
+	running    map[*trackedClaim]struct{}
 
-	heldClaims, heldBytes int // early, ready, or waiting for the broker to settle them
+	newlyUnscreened       bool // screenLoop has yet to be told of some
+	heldClaims, heldBytes int  // waiting to start, or for the broker to settle them
 
 	handlerTime time.Duration // a moving average; zero until a handler has returned
 	lastStart   time.Time
+	// usualHandlerTime is like handlerTime, but leaves out the claims that never ran.
+	usualHandlerTime time.Duration
 }
 
 func (w *window) add(tc *trackedClaim, now time.Time) {
 	w.countHeld(tc.claim, +1)
 	if tc.startAt.After(now) {
 		heap.Push(&w.early, tc)
+	} else {
+		w.addDue(tc)
+	}
+}
+
+func (w *window) addDue(tc *trackedClaim) {
+	if w.screens && tc.claim.Redelivered {
+		w.unscreened, w.newlyUnscreened = append(w.unscreened, tc), true
 	} else {
 		w.ready = append(w.ready, tc)
 	}
@@ -86,39 +109,71 @@ func (w *window) countHeld(claim *driver.Claim, sign int) {
 	w.heldBytes += sign * len(claim.Payload)
 }
 
-// promoteDue moves what has come due to the ready queue.
+// promoteDue moves on what has come due.
 func (w *window) promoteDue(now time.Time) {
 	for len(w.early) > 0 && !w.early[0].startAt.After(now) {
-		w.ready = append(w.ready, heap.Pop(&w.early).(*trackedClaim))
+		w.addDue(heap.Pop(&w.early).(*trackedClaim))
 	}
 }
 
-// canStart reports whether the first ready claim is due and was checked within maxCheckAge.
-func (w *window) canStart(now time.Time) bool {
-	// The wall clock may have been set back since the claim became ready.
-	return len(w.ready) > 0 && !w.ready[0].startAt.After(now) && w.ready[0].age(now) < maxCheckAge
+// needsRenewal reports whether the first ready claim cannot start as it is.
+func (w *window) needsRenewal(now time.Time) bool {
+	return len(w.ready) > 0 && !w.ready[0].mayStart(now)
 }
 
-func (w *window) startNext(now time.Time) *trackedClaim {
+// startable returns how many ready claims could start now, if there were slots for them.
+func (w *window) startable(now time.Time) int {
+	switch {
+	case w.needsRenewal(now) || process.isolating.Load():
+		return 0
+	case w.permits != nil:
+		return min(len(w.ready), w.permits.usable(now))
+	}
+	return len(w.ready)
+}
+
+// nextEvent returns when a claim next comes due, or a ready one gets its permit. It is zero for never.
+func (w *window) nextEvent(now time.Time) (next time.Time) {
+	if len(w.early) > 0 {
+		next = w.early[0].startAt
+	}
+	if p := w.permits; p != nil && len(w.ready) > 0 {
+		if i := p.usable(now); i < len(p.times) && (next.IsZero() || p.times[i].Before(next)) {
+			next = p.times[i]
+		}
+	}
+	return next
+}
+
+// popReady removes the first ready claim, which is startable, with its permit.
+func (w *window) popReady() *trackedClaim {
 	tc := w.ready[0]
 	w.ready[0], w.ready = nil, w.ready[1:]
+	if w.permits != nil {
+		w.permits.times = w.permits.times[1:]
+	}
+	return tc
+}
+
+func (w *window) start(tc *trackedClaim, now time.Time) {
 	w.countHeld(tc.claim, -1)
 	w.running[tc] = struct{}{}
 	tc.startedAt, w.lastStart = now, now
-	return tc
 }
 
 func (w *window) finish(tc *trackedClaim, now time.Time) {
 	delete(w.running, tc)
 	w.countHeld(tc.claim, +1)
-	w.recordHandlerTime(now.Sub(tc.startedAt))
+	took := now.Sub(tc.startedAt)
+	w.handlerTime, w.usualHandlerTime = movingAverage(w.handlerTime, took), movingAverage(w.usualHandlerTime, took)
 }
 
-func (w *window) recordHandlerTime(took time.Duration) {
-	if w.handlerTime == 0 {
-		w.handlerTime = took
+// movingAverage is never zero, which stands for no sample.
+func movingAverage(average, sample time.Duration) time.Duration {
+	if average == 0 {
+		average = sample
 	}
-	w.handlerTime = max(w.handlerTime+(took-w.handlerTime)/8, 1)
+	return max(average+(sample-average)/8, 1)
 }
 
 func (w *window) freeSlots() int { return w.slots - len(w.running) }
@@ -148,13 +203,17 @@ func (w *window) fetchLimit(now time.Time) (driver.Limit, bool) {
 		ahead = min(w.throughput(fetchAhead, now), maxFetchAhead)
 	}
 	// Waiting until the queue is half empty keeps batches large.
-	if len(w.ready) >= w.freeSlots()+(ahead+1)/2 {
+	due := len(w.ready) + len(w.unscreened)
+	if due >= w.freeSlots()+(ahead+1)/2 {
 		return driver.Limit{}, false
 	}
-	records := w.freeSlots() + ahead - len(w.ready)
-	if len(w.ready) == 0 && w.freeSlots() > 0 {
+	records := w.freeSlots() + ahead - due
+	if due == 0 && w.freeSlots() > 0 {
 		// Early claims keep no handler busy, and one that is due sooner may be behind them.
 		records += len(w.early)
+	}
+	if w.permits != nil {
+		records = min(records, w.permits.fetchRoom(due, len(w.early)))
 	}
 	limit := driver.Limit{Records: min(records, maxHeldClaims-w.heldClaims), Bytes: maxHeldBytes - w.heldBytes}
 	return limit, limit.Records > 0 && limit.Bytes > 0
@@ -178,9 +237,10 @@ func (w *window) removeSurplus(now time.Time) (surplus []*trackedClaim, busy boo
 	return surplus, true
 }
 
+// removeWaiting removes the claims that have not started, but for suspects.
 func (w *window) removeWaiting() []*trackedClaim {
-	waiting := slices.Concat(w.ready, w.early)
-	w.ready, w.early = nil, nil
+	waiting := slices.Concat(w.ready, w.unscreened, w.early)
+	w.ready, w.unscreened, w.early = nil, nil, nil
 	return waiting
 }
 
@@ -188,13 +248,15 @@ func (w *window) removeWaiting() []*trackedClaim {
 func (w *window) dropSettled() {
 	settled := func(tc *trackedClaim) bool { return tc.settled }
 	w.ready = slices.DeleteFunc(w.ready, settled)
+	w.unscreened = slices.DeleteFunc(w.unscreened, settled)
+	w.suspects = slices.DeleteFunc(w.suspects, settled)
 	w.early = slices.DeleteFunc(w.early, settled)
 	heap.Init(&w.early)
 }
 
 // unsettled yields every waiting and running claim.
 func (w *window) unsettled(yield func(*trackedClaim) bool) {
-	for _, tracked := range [][]*trackedClaim{w.ready, w.early} {
+	for _, tracked := range [][]*trackedClaim{w.ready, w.unscreened, w.suspects, w.early} {
 		for _, tc := range tracked {
 			if !yield(tc) {
 				return
@@ -208,19 +270,11 @@ func (w *window) unsettled(yield func(*trackedClaim) bool) {
 	}
 }
 
-func (w *window) empty() bool { return len(w.ready)+len(w.early)+len(w.running) == 0 }
-
-// claimHeap is a min-heap by start time.
-type claimHeap []*trackedClaim
-
-func (h claimHeap) Len() int           { return len(h) }
-func (h claimHeap) Less(a, b int) bool { return h[a].startAt.Before(h[b].startAt) }
-func (h claimHeap) Swap(a, b int)      { h[a], h[b] = h[b], h[a] }
-func (h *claimHeap) Push(tc any)       { *h = append(*h, tc.(*trackedClaim)) }
-
-func (h *claimHeap) Pop() any {
-	last := len(*h) - 1
-	tc := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	return tc
+func (w *window) waiting() int {
+	return len(w.ready) + len(w.unscreened) + len(w.suspects) + len(w.early)
 }
+
+func (w *window) empty() bool { return w.waiting()+len(w.running) == 0 }
+
+// settling reports whether any outcome has yet to reach the broker, or the OnDead functions.
+func (w *window) settling() bool { return w.heldClaims > w.waiting() }

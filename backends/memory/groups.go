@@ -2,6 +2,8 @@ package memory
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
@@ -29,6 +31,19 @@ func (b *backend) Reserve(_ context.Context, topicName, groupName string, r driv
 		}
 	})
 	return start, err
+}
+
+func (b *backend) SaveStarts(_ context.Context, topicName, groupName, consumer string, entry []byte) error {
+	return b.withGroup(topicName, groupName, func(_ *topic, g *group) {
+		if g.starts[consumer] = slices.Clone(entry); len(entry) == 0 {
+			delete(g.starts, consumer)
+		}
+	})
+}
+
+func (b *backend) LoadStarts(_ context.Context, topicName, groupName string) (entries map[string][]byte, err error) {
+	err = b.withGroup(topicName, groupName, func(_ *topic, g *group) { entries = maps.Clone(g.starts) })
+	return entries, err
 }
 
 func (b *backend) Ping(context.Context) error { return nil }

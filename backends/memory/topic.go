@@ -27,6 +27,7 @@ type group struct {
 
 	paused        bool
 	reservedUntil time.Time
+	starts        map[string][]byte // by consumer
 }
 
 func newTopic() *topic {
@@ -49,7 +50,7 @@ func (t *topic) join(name string) *group {
 	g := t.groups[name]
 	if g == nil {
 		// Nothing is kept while a group exists, so only a first group starts with anything.
-		g = &group{waiting: t.kept, claimed: map[driver.ID]*entry{}, dead: map[driver.ID]driver.DeadLetter{}}
+		g = &group{waiting: t.kept, claimed: map[driver.ID]*entry{}, dead: map[driver.ID]driver.DeadLetter{}, starts: map[string][]byte{}}
 		t.groups[name], t.kept = g, newQueue()
 	}
 	return g

@@ -1,6 +1,8 @@
-// Package cron runs recurring jobs on any backend, with no leader and no extra
-// store. Every replica of a program calls [Serve] with the same [Job], and each
-// shard of each occurrence runs on one of them.
+// Package cron runs recurring jobs on any backend, with no leader and no extra store.
+//
+// For a job that the program knows, every replica calls [Serve] with the same [Job], and each shard of each
+// occurrence runs on one of them. For schedules that are made at run time, such as one for each
+// customer, publish a [Schedule], and consume with [Repeat].
 package cron
 
 import (

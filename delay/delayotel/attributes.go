@@ -20,6 +20,7 @@ const (
 	dueKey        = attribute.Key("messaging.anydelay.message.due")
 	attemptKey    = attribute.Key("messaging.anydelay.message.attempt")
 	handedBackKey = attribute.Key("messaging.anydelay.handed_back")
+	snoozedKey    = attribute.Key("messaging.anydelay.snoozed")
 )
 
 // operation returns a span's name, and the attributes that it shares with metrics.
@@ -33,10 +34,11 @@ func operation(name, topic string) (string, []attribute.KeyValue) {
 }
 
 func idAttributes(id delay.ID) []attribute.KeyValue {
-	return []attribute.KeyValue{
-		semconv.MessagingMessageID(id.String()),
-		dueKey.String(id.Due().UTC().Format(time.RFC3339Nano)),
+	attrs := []attribute.KeyValue{semconv.MessagingMessageID(id.String())}
+	if due := id.Due(); !due.IsZero() { // a TimerID has none
+		attrs = append(attrs, dueKey.String(due.UTC().Format(time.RFC3339Nano)))
 	}
+	return attrs
 }
 
 // errPanic stands for a panic in spans and metrics. The panic is not recovered, so it keeps its value and stack.

@@ -12,6 +12,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 	"github.com/anydelay/anydelay/internal/shared/safely"
 )
 
@@ -26,9 +27,13 @@ func Consumer(c delay.DelayConsumer, opts ...Option) delay.DelayConsumer {
 		consumed: instrument(messagingconv.NewClientConsumedMessages(meter)).Inst(),
 		handled:  messageCounter(meter, "anydelay.handled.messages", "Number of attempts whose handler succeeded."),
 		failed:   messageCounter(meter, "anydelay.failed.messages", "Number of attempts whose handler returned an error or panicked."),
+		snoozed:  messageCounter(meter, "anydelay.snoozed.messages", "Number of attempts whose handler snoozed the message."),
+		dead:     messageCounter(meter, "anydelay.dead.messages", "Number of messages that became dead letters."),
+		crashes: instrument(meter.Int64Counter("anydelay.crashes", metric.WithUnit("{crash}"),
+			metric.WithDescription("Number of deaths of a process that were counted against a message."))),
 		duration: instrument(messagingconv.NewProcessDuration(meter, secondsBuckets)).Inst(),
 		lateness: instrument(meter.Float64Histogram("anydelay.lateness", metric.WithUnit("s"), secondsBuckets,
-			metric.WithDescription("Time from a message's due time to the start of its first attempt."))),
+			metric.WithDescription("Time from when a handler was to start until it did."))),
 	}
 }
 
@@ -37,6 +42,7 @@ type consumer struct {
 	tracer                    trace.Tracer
 	propagator                propagation.TextMapPropagator
 	consumed, handled, failed metric.Int64Counter
+	snoozed, dead, crashes    metric.Int64Counter
 	duration, lateness        metric.Float64Histogram
 }
 
@@ -44,21 +50,35 @@ func (c *consumer) Consume(consuming context.Context, topic string, h delay.Hand
 	if h == nil {
 		return c.next.Consume(consuming, topic, nil, opts...) // which refuses it
 	}
-	return c.next.Consume(consuming, topic, func(ctx context.Context, d delay.Delivery) error {
+	observed := handling.Observe(consuming, handling.Observer{Crashed: counting(c.crashes), GaveUp: counting(c.dead)})
+	return c.next.Consume(observed, topic, func(ctx context.Context, d delay.Delivery) error {
 		return c.process(ctx, consuming, h, d)
 	}, opts...)
 }
 
+func counting(counter metric.Int64Counter) handling.Event {
+	return func(ctx context.Context, topic, group string) {
+		_, attrs := processing(topic, group)
+		counter.Add(ctx, 1, metric.WithAttributes(attrs...))
+	}
+}
+
+func processing(topic, group string) (spanName string, attrs []attribute.KeyValue) {
+	spanName, attrs = operation("process", topic)
+	return spanName, append(attrs, semconv.MessagingOperationTypeProcess, semconv.MessagingConsumerGroupName(group))
+}
+
 func (c *consumer) process(ctx, consuming context.Context, h delay.Handler, d delay.Delivery) error {
 	start := time.Now()
-	name, attrs := operation("process", d.Topic)
-	attrs = append(attrs, semconv.MessagingOperationTypeProcess, semconv.MessagingConsumerGroupName(d.Group))
+	name, attrs := processing(d.Topic, d.Group)
 	ctx, span := c.start(ctx, name, attrs, d)
 	defer span.End()
 
 	set := metric.WithAttributes(attrs...)
 	c.consumed.Add(ctx, 1, set)
-	if d.Attempt == 1 { // a retry is late on purpose
+	if !d.At.IsZero() {
+		c.lateness.Record(ctx, start.Sub(d.At).Seconds(), set)
+	} else if d.Attempt == 1 { // a DelayConsumer that was written for the first release sets no At
 		c.lateness.Record(ctx, start.Sub(d.ID.Due()).Seconds(), set)
 	}
 
@@ -67,6 +87,9 @@ func (c *consumer) process(ctx, consuming context.Context, h delay.Handler, d de
 		switch {
 		case err == nil:
 			c.handled.Add(ctx, 1, set)
+		case isSnooze(ctx, err):
+			span.SetAttributes(snoozedKey.Bool(true))
+			c.snoozed.Add(ctx, 1, set)
 		case wasInterrupted(ctx, consuming, err):
 			span.SetAttributes(handedBackKey.Bool(true))
 		default:
@@ -93,10 +116,15 @@ func (c *consumer) start(ctx context.Context, name string, attrs []attribute.Key
 	return c.tracer.Start(ctx, name, opts...)
 }
 
+func isSnooze(ctx context.Context, err error) bool {
+	_, snoozed := handling.AsSnooze(err)
+	return snoozed && !delay.IsPermanent(err) && !handling.TimedOut(ctx)
+}
+
 // wasInterrupted reports whether the handler was interrupted, which [delay.Handler] does not count as a failure.
-func wasInterrupted(handling, consuming context.Context, err error) bool {
-	if safely.Is(err, errPanic) {
+func wasInterrupted(ctx, consuming context.Context, err error) bool {
+	if safely.Is(err, errPanic) || handling.TimedOut(ctx) {
 		return false
 	}
-	return handling.Err() != nil || consuming.Err() != nil && safely.Is(err, consuming.Err())
+	return ctx.Err() != nil || consuming.Err() != nil && safely.Is(err, consuming.Err())
 }

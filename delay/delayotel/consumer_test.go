@@ -70,6 +70,27 @@ func TestMessageWithoutUsableContextHasNoLink(t *testing.T) {
 	})
 }
 
+func TestSnoozesTimeoutsAndDeadLettersAreCountedApart(t *testing.T) {
+	inFakeTime(t, func(t *testing.T, r *fixture) {
+		require.NoError(t, r.Publish(t.Context(), topic, delay.After(0, nil)))
+		calls, told := 0, 0
+		r.consumeFor(t.Context(), time.Hour, func(ctx context.Context, _ delay.Delivery) error {
+			if calls++; calls <= 3 {
+				return fmt.Errorf("not yet: %w", delay.Snooze(time.Minute))
+			}
+			<-ctx.Done()
+			return ctx.Err()
+		}, delay.HandlerTimeout(time.Second), delay.MaxAttempts(2), delay.OnDead(func(context.Context, delay.DeadLetter) { told++ }))
+
+		assert.Equal(t, map[string]int64{"": 3}, r.counts("anydelay.snoozed.messages"))
+		assert.Equal(t, map[string]int64{"timeout": 2}, r.counts("anydelay.failed.messages"))
+		assert.Equal(t, map[string]int64{"": 1}, r.counts("anydelay.dead.messages"))
+		assert.Empty(t, r.counts("anydelay.crashes"))
+		assert.Equal(t, 1, told, "the program's own OnDead is called too")
+		assert.Zero(t, r.histogram("anydelay.lateness")[0].Sum)
+	})
+}
+
 func TestLatenessAndHandlerTime(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, r *fixture) {
 		require.NoError(t, r.Publish(t.Context(), topic, delay.After(time.Minute, nil)))
@@ -84,8 +105,8 @@ func TestLatenessAndHandlerTime(t *testing.T) {
 
 		lateness := r.histogram("anydelay.lateness")
 		require.Len(t, lateness, 1)
-		assert.EqualValues(t, 1, lateness[0].Count, "the retry is not late")
-		assert.InDelta(t, 3, lateness[0].Sum, 1e-9)
+		assert.EqualValues(t, 2, lateness[0].Count)
+		assert.InDelta(t, 3, lateness[0].Sum, 1e-9, "the retry is not late")
 		assert.InDelta(t, 0.001, lateness[0].Bounds[0], 0)
 
 		seconds := map[string]float64{}

@@ -4,6 +4,7 @@ package handling
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -21,24 +22,5 @@ func AsSnooze(err error) (*SnoozeError, bool) { return safely.AsType[*SnoozeErro
 // ErrTimeout is the cause of a handler's context that delay.HandlerTimeout has ended.
 var ErrTimeout = fmt.Errorf("the handler timed out: %w", context.DeadlineExceeded)
 
-type crashObserversKey struct{}
-
-// CrashObserver is told of each death of a process that is counted against a message.
-type CrashObserver func(ctx context.Context, topic, group string)
-
-// ObserveCrashes returns a context for Consume, under which f is called after any earlier observer.
-func ObserveCrashes(ctx context.Context, f CrashObserver) context.Context {
-	return context.WithValue(ctx, crashObserversKey{}, CrashObserver(func(handling context.Context, topic, group string) {
-		if earlier, ok := ctx.Value(crashObserversKey{}).(CrashObserver); ok {
-			earlier(handling, topic, group)
-		}
-		f(handling, topic, group)
-	}))
-}
-
-// ReportCrash calls the context's observers.
-func ReportCrash(ctx context.Context, topic, group string) {
-	if f, ok := ctx.Value(crashObserversKey{}).(CrashObserver); ok {
-		f(ctx, topic, group)
-	}
-}
+// TimedOut reports whether delay.HandlerTimeout has ended a handler's context.
+func TimedOut(ctx context.Context) bool { return errors.Is(context.Cause(ctx), ErrTimeout) }
