@@ -3,6 +3,7 @@ package redis
 import (
 	"context"
 	"iter"
+	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/tally"
@@ -82,7 +83,8 @@ func (b *backend) redriveOrDiscard(ctx context.Context, topic, group, action str
 	total := 0
 	for {
 		size := min(len(ids), b.topics.get(topic).batchSize(maxBatch))
-		reply, err := b.run(ctx, redriveOrDiscardScript, topic, group, append(scriptArgs(2), action, packIDs(ids[:size])))
+		args := append(scriptArgs(3), action, packIDs(ids[:size]), time.Now().UnixMicro())
+		reply, err := b.run(ctx, redriveOrDiscardScript, topic, group, args)
 		found, _ := reply.(int64)
 		total += int(found)
 		tally.Add(ctx, int(found))
@@ -109,10 +111,23 @@ func (b *backend) purgeGroup(ctx context.Context, topic, group string) error {
 	}
 }
 
-// createGroup creates a group unless it exists, after finishing any deletion that was interrupted.
+func (b *backend) CreateGroup(ctx context.Context, topic, group string) error {
+	return b.ensureGroup(ctx, topic, group, func() (any, error) {
+		return b.write(ctx, createGroupScript, topic, group, append(scriptArgs(1), b.durability != nil))
+	})
+}
+
+// createGroup is CreateGroup for a consumer, which never waits for replicas or the disk.
 func (b *backend) createGroup(ctx context.Context, topic, group string) error {
+	return b.ensureGroup(ctx, topic, group, func() (any, error) {
+		return b.run(ctx, createGroupScript, topic, group, append(scriptArgs(1), false))
+	})
+}
+
+// ensureGroup runs the script that creates a group, after finishing any deletion that was interrupted.
+func (b *backend) ensureGroup(ctx context.Context, topic, group string, create func() (any, error)) error {
 	for {
-		joined, err := b.run(ctx, createGroupScript, topic, group, scriptArgs(0))
+		joined, err := create()
 		if err != nil || joined != int64(0) {
 			return err
 		}

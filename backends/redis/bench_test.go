@@ -3,6 +3,8 @@ package redis
 import (
 	"context"
 	"crypto/rand"
+	mathrand "math/rand/v2"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -108,6 +110,43 @@ func BenchmarkPublishAndDrain(tb *testing.B) {
 		b.ReportMetric(drain, "drained/s")
 		b.ReportMetric(publish/zadd.PerSecond, "publish/zadd")
 		b.ReportMetric(drain/publish, "drain/publish")
+	}
+}
+
+// BenchmarkReplaceTimers wants replace/publish of 0.7 or more. The two take turns, so that both meet the same noise.
+func BenchmarkReplaceTimers(tb *testing.B) {
+	const names, rounds = 100_000, 5
+	b := newBench(tb)
+	for b.Loop() {
+		check(b, b.raw.ConfigSet(b.ctx, "auto-aof-rewrite-percentage", "0").Err())
+		measure := func(topic string, message func(name string, due time.Time, body []byte) delay.Message) (rate, server float64) {
+			server = b.serverTime(names, func() {
+				calls, err := workload.Call(b.ctx, callers, names, func(ctx context.Context, number int) error {
+					due := time.Now().Add(time.Hour + mathrand.N(24*time.Hour))
+					return b.client.Publish(ctx, topic, message(strconv.Itoa(number), due, workload.Body(number, workload.BodySize)))
+				})
+				check(b, err)
+				rate = calls.PerSecond
+			})
+			return rate, server
+		}
+		timers, empty := rand.Text(), b.info("used_memory")
+		measure(timers, delay.Timer)
+		b.ReportMetric((b.info("used_memory")-empty)/names, "B/timer")
+		results := map[string][]float64{}
+		for range rounds {
+			publish, publishServer := measure(rand.Text(), func(_ string, due time.Time, body []byte) delay.Message { return delay.At(due, body) })
+			replace, replaceServer := measure(timers, delay.Timer)
+			for unit, value := range map[string]float64{
+				"published/s": publish, "replaced/s": replace, "replace/publish": replace / publish,
+				"server-µs/publish": publishServer, "server-µs/replace": replaceServer,
+			} {
+				results[unit] = append(results[unit], value)
+			}
+		}
+		for unit, values := range results {
+			b.ReportMetric(slices.Sorted(slices.Values(values))[rounds/2], unit)
+		}
 	}
 }
 

@@ -19,28 +19,36 @@ func (b *backend) run(ctx context.Context, script *goredis.Script, topic, group 
 	return await(ctx, b, func() (any, error) { return b.eval(ctx, b.client, script, topic, group, args) })
 }
 
-// write runs the script of a Put or a Cancel, and waits for replicas or the disk if that is configured. It
-// first waits for the topic's abandoned writes, which could otherwise reach the server later and undo this
-// one.
-func (b *backend) write(ctx context.Context, script *goredis.Script, topic string, args []any) error {
-	if err := b.abandoned.wait(ctx, topic); err != nil {
-		return wrapError(ctx, err)
-	}
-	ended := make(chan struct{})
-	_, err := await(ctx, b, func() (any, error) {
-		defer close(ended)
+// write is run for a change that must last, such as a Put or a Cancel. It keeps a topic's writes in order,
+// and waits for replicas or the disk if that is configured.
+func (b *backend) write(ctx context.Context, script *goredis.Script, topic, group string, args []any) (any, error) {
+	return b.inOrder(ctx, topic, func() (reply any, err error) {
 		if b.durability == nil {
-			return b.eval(ctx, b.client, script, topic, "", args)
+			return b.eval(ctx, b.client, script, topic, group, args)
 		}
-		return nil, b.durability.writeAndWait(ctx, b.client, b.topics.get(topic).names[0], func(conn goredis.Scripter) error {
-			_, err := b.eval(ctx, conn, script, topic, "", args)
+		err = b.durability.writeAndWait(ctx, b.client, b.topics.get(topic).names[0], func(conn goredis.Scripter) (err error) {
+			reply, err = b.eval(ctx, conn, script, topic, group, args)
 			return err
 		})
+		return reply, err
+	})
+}
+
+// inOrder is await for a write. It first waits for the abandoned writes to the same target, which could
+// otherwise reach the server later and undo this one.
+func (b *backend) inOrder(ctx context.Context, target string, write func() (any, error)) (any, error) {
+	if err := b.abandoned.wait(ctx, target); err != nil {
+		return nil, wrapError(ctx, err)
+	}
+	ended := make(chan struct{})
+	reply, err := await(ctx, b, func() (any, error) {
+		defer close(ended)
+		return write()
 	})
 	if errors.Is(err, errNoAnswer) {
-		b.abandoned.add(topic, ended)
+		b.abandoned.add(target, ended)
 	}
-	return err
+	return reply, err
 }
 
 // eval runs a script with the keys of the topic's cached groups. If that list is out of date, the script
@@ -68,23 +76,23 @@ type abandonedWrites struct {
 }
 
 type abandonedWrite struct {
-	topic string
-	ended <-chan struct{}
+	target string
+	ended  <-chan struct{}
 }
 
-func (a *abandonedWrites) add(topic string, ended <-chan struct{}) {
+func (a *abandonedWrites) add(target string, ended <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.writes = append(a.writes, abandonedWrite{topic, ended})
+	a.writes = append(a.writes, abandonedWrite{target, ended})
 }
 
-func (a *abandonedWrites) wait(ctx context.Context, topic string) error {
+func (a *abandonedWrites) wait(ctx context.Context, target string) error {
 	a.mu.Lock()
 	a.writes = slices.DeleteFunc(a.writes, func(w abandonedWrite) bool { return isClosed(w.ended) })
 	writes := slices.Clone(a.writes)
 	a.mu.Unlock()
 	for _, w := range writes {
-		if w.topic == topic {
+		if w.target == target {
 			select {
 			case <-w.ended:
 			case <-ctx.Done():

@@ -31,7 +31,7 @@ const (
 // last not 0.
 func newToken() string { return strconv.FormatInt((1e14+rand.Int64N(9e14))|1, 10) }
 
-// claim takes due messages under a new lease. If it fails, the lease's token stays in pendingToken.
+// claim takes due messages under a new lease. If it may have failed halfway, the lease's token stays in pendingToken.
 func (s *subscription) claim(ctx context.Context, limit driver.Limit) ([]*driver.Claim, error) {
 	ctx, release := withGrace(ctx, claimGrace)
 	defer release()
@@ -72,6 +72,10 @@ func (s *subscription) runClaim(ctx context.Context, limit driver.Limit) (entrie
 	}
 	s.roundTrips.add(time.Since(sent))
 	s.timer.setWakeLead(s.roundTrips.lead().wake)
+	if reply == int64(0) {
+		s.pendingToken = "" // there is no lease to end
+		return entries{}, time.Time{}, driver.ErrPaused
+	}
 	fields, _ := reply.([]any)
 	if len(fields) != 4 {
 		return entries{}, time.Time{}, errBadReply
@@ -133,8 +137,10 @@ func (l *heldLease) claims(claimed entries, latest time.Time) (claims []*driver.
 			slot := &slab[i]
 			slot.lease = l
 			slot.Claim = driver.Claim{
-				Record: record, NotBefore: failure.at, Failures: failure.failures, Checked: l.extended, Receipt: &slot.receipt,
+				Record: record, NotBefore: failure.at, Failures: failure.failures, Error: failure.reason,
+				Checked: l.extended, Receipt: &slot.receipt,
 			}
+			slot.Note, slot.Redelivered = claimed.note(i)
 			claims = append(claims, &slot.Claim)
 		}
 	}

@@ -9,11 +9,11 @@ import (
 	"github.com/anydelay/anydelay/delay/driver"
 )
 
-// failureInfo is a value in a group's failures hash: what the group knows of a message that has failed.
+// failureInfo is a value in a group's failures hash: what the group knows of a message that has run.
 type failureInfo struct {
 	failures int
-	at       time.Time // of the retry, or of a dead letter's last failure
-	reason   string    // dead letters only
+	at       time.Time // of the retry or redrive, or of a dead letter's last failure
+	reason   string
 }
 
 func (n failureInfo) String() string {
@@ -33,6 +33,22 @@ func parseFailureInfo(stored string) failureInfo {
 		return failureInfo{}
 	}
 	return failureInfo{int(failures), time.UnixMicro(int64(micros)), reason}
+}
+
+// formatNote returns a retry's value for a group's notes hash, or "" if it needs none. The first byte says
+// whether the message was redelivered since: claim.lua sets it to '1' when it ends an expired lease.
+func formatNote(note []byte) string {
+	if len(note) == 0 {
+		return ""
+	}
+	return "0" + string(note)
+}
+
+func parseNote(stored string) (note []byte, redelivered bool) {
+	if len(stored) > 1 {
+		note = []byte(stored[1:])
+	}
+	return note, strings.HasPrefix(stored, "1")
 }
 
 // parseWakeUp reads a wake-up: a due time, and a group unless it is for all.
@@ -55,17 +71,18 @@ func packIDs(ids []driver.ID) []byte {
 }
 
 // entries is the reply of topic.read in scripts/topic.lua.
-type entries struct{ members, payloads, failures []any }
+type entries struct{ members, payloads, failures, notes []any }
 
 func parseEntries(reply any) (entries, error) {
 	parts, _ := reply.([]any)
-	if len(parts) != 3 {
+	if len(parts) != 4 {
 		return entries{}, errBadReply
 	}
 	var e entries
 	e.members, _ = parts[0].([]any)
 	e.payloads, _ = parts[1].([]any)
 	e.failures, _ = parts[2].([]any)
+	e.notes, _ = parts[3].([]any)
 	return e, nil
 }
 
@@ -75,6 +92,14 @@ func (e entries) lacksPayloads() bool { return len(e.payloads) < len(e.members) 
 func (e entries) member(i int) string { return textAt(e.members, i) }
 
 func (e entries) failure(i int) failureInfo { return parseFailureInfo(textAt(e.failures, i)) }
+
+func (e entries) note(i int) (note []byte, redelivered bool) {
+	note, redelivered = parseNote(textAt(e.notes, i))
+	if textAt(e.failures, i) == "" {
+		note = nil // the first release left it behind, when it removed or redrove a message with this ID
+	}
+	return note, redelivered
+}
 
 // record returns false for a member that is no ID. A missing payload is empty.
 func (e entries) record(i int) (driver.Record, bool) {

@@ -125,6 +125,8 @@ func (r *fixture) adopt(b driver.Backend) {
 	r.t.Cleanup(func() { check(r.t, b.Close()) })
 }
 
+func (r *fixture) backend() *backend { return r.Backend.(*backend) }
+
 // recordIn returns a record that is due after d. Its payload is just the text.
 func recordIn(d time.Duration, text string) driver.Record {
 	return driver.Record{ID: driver.ID(delay.After(d, nil).ID), Payload: []byte(text)}
@@ -216,11 +218,12 @@ func (r *fixture) wantKeys(want ...string) {
 // expireLeases spares a test the wait for a group's leases to run out.
 func (r *fixture) expireLeases(group string) {
 	r.t.Helper()
+	const expire = "#!lua flags=allow-oom\nreturn redis.call('ZADD', KEYS[1], 1, ARGV[1])" // a full server refuses a plain ZADD
 	key := r.prefix + "group:" + group + ":leases"
 	tokens, err := r.raw.ZRange(r.ctx, key, 0, -1).Result()
 	check(r.t, err)
 	for _, token := range tokens {
-		check(r.t, r.raw.ZAdd(r.ctx, key, goredis.Z{Score: 1, Member: token}).Err())
+		check(r.t, r.raw.Eval(r.ctx, expire, []string{key}, token).Err())
 	}
 }
 

@@ -14,6 +14,15 @@ func TestRemoveNamespace(t *testing.T) {
 	r, neighbour := newFixture(t), newFixture(t)
 	neighbour.put(recordIn(time.Hour, "stays"))
 	r.loadTestdata("testdata/v1.txt")
+	r.put(versionIn("chat", 0, "timer"))
+	sub := r.subscribe("stock")
+	for _, claim := range r.fetch(sub, 4) {
+		r.settle(sub, retryWithLetter(recordIn(-time.Hour, "letter")), claim)
+	}
+	_, err := r.Redrive(r.ctx, testTopic, "stock", letterIDs(r.deadLetters("stock")))
+	check(t, err)
+	check(t, r.backend().SaveStarts(r.ctx, testTopic, "stock", "c", []byte("x")))
+	check(t, r.backend().SetPaused(r.ctx, testTopic, "mail", true))
 	for range 2 {
 		check(t, r.Backend.(*backend).RemoveNamespace(r.ctx, driver.Usage{Topics: []string{"unused", testTopic}}))
 		r.wantKeys()

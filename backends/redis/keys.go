@@ -11,8 +11,8 @@ import (
 
 // The last parts of key names, in the order in which scripts/topic.lua takes them.
 var (
-	topicParts = []string{"meta", "scheduled", "payloads", "foreign", "producers"}
-	groupParts = []string{"queue", "claimed", "leases", "failures", "dead"}
+	topicParts = []string{"meta", "scheduled", "payloads", "foreign", "producers", "timers", "versions", "letters", "redriven"}
+	groupParts = []string{"queue", "claimed", "leases", "failures", "dead", "notes", "starts"}
 )
 
 // keyPrefix begins all of a topic's names. The braces put them on one cluster node.

@@ -21,10 +21,22 @@ import (
 
 // groupCopy is a group's copy of a message that has come due.
 type groupCopy struct {
-	failures int
-	waiting  bool // for a retry an hour away
-	dead     bool
-	holder   *modelClaim
+	attempts
+	waiting bool // for a retry an hour away
+	dead    bool
+	holder  *modelClaim
+}
+
+// attempts is what a claim says of the earlier ones.
+type attempts struct {
+	failures     int
+	reason, note string
+	hasTime      bool // of a retry or a redrive
+	redelivered  bool
+}
+
+func attemptsOf(claim *driver.Claim) attempts {
+	return attempts{claim.Failures, claim.Error, string(claim.Note), !claim.NotBefore.IsZero(), claim.Redelivered}
 }
 
 // modelClaim is a claim that has not been settled.
@@ -37,13 +49,17 @@ type modelGroup struct {
 	sub      *subscription
 	shares   map[driver.ID]*groupCopy
 	holdings []*modelClaim
+	paused   bool
 }
 
 // model is what the backend should do, with every message handed to its groups
 // the moment it is published. The backend does that only when a consumer asks.
 type model struct {
 	*fixture
-	ids       []driver.ID // the last two are due in an hour; the others are past
+	ids       []driver.ID               // those that are put: named ones and timers' versions, most of them past
+	letterIDs map[driver.ID][]driver.ID // for each timer
+	timerOf   map[driver.ID]driver.ID   // for versions and letters
+	allIDs    []driver.ID               // of messages, letters and timers
 	published int
 	payloads  map[driver.ID]string
 	scheduled map[driver.ID]bool
@@ -58,16 +74,17 @@ func TestAgainstModel(t *testing.T) {
 		m := &model{
 			fixture:  newFixtureOn(t, server, "lease", "1h"),
 			payloads: map[driver.ID]string{}, scheduled: map[driver.ID]bool{}, kept: map[driver.ID]bool{},
-			groups: map[string]*modelGroup{},
+			groups: map[string]*modelGroup{}, letterIDs: map[driver.ID][]driver.ID{}, timerOf: map[driver.ID]driver.ID{},
 		}
-		now := time.Now().Truncate(time.Second)
-		for _, hours := range []int{-5, -4, -3, -2, -1, 1, 2} {
-			m.ids = append(m.ids, driver.ID(delay.NamedID("order", now.Add(time.Duration(hours)*time.Hour))))
+		m.makeIDs(rapid.IntRange(0, 2).Draw(t, "timers"))
+		if rapid.Bool().Draw(t, "group first") {
+			m.createGroup(t)
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"": m.compare, "put": m.putSome, "put again": m.putSome, "cancel": m.cancelSome,
 			"join": m.createGroup, "delete": m.delete, "claim": m.claim, "claim again": m.claim,
 			"settle": m.settleOne, "settle again": m.settleOne, "expire": m.expire, "redrive or discard": m.redriveOrDiscard,
+			"claim and settle": m.claimAndSettle, "claim and settle again": m.claimAndSettle, "pause": m.setPaused,
 		})
 		for name := range m.groups {
 			check(t, m.DeleteGroup(m.ctx, testTopic, name))
@@ -77,10 +94,31 @@ func TestAgainstModel(t *testing.T) {
 	})
 }
 
+// makeIDs makes few, so that calls meet on them.
+func (m *model) makeIDs(timers int) {
+	now := time.Now().Truncate(time.Second)
+	for _, hours := range []time.Duration{-5, -4, -3, -2, 2, -1, 1}[3*timers:] {
+		m.ids = append(m.ids, driver.ID(delay.NamedID("order", now.Add(hours*time.Hour))))
+	}
+	for i := range timers {
+		timer := driver.ID(delay.TimerID(fmt.Sprint("chat", i)))
+		for _, hours := range []time.Duration{-3, -2, -1, 1} {
+			id := recordIn(hours*time.Hour, "").ID
+			m.ids, m.timerOf[id] = append(m.ids, id), timer
+		}
+		for _, hours := range []time.Duration{-2, -1} {
+			id := recordIn(hours*time.Hour, "").ID
+			m.letterIDs[timer], m.timerOf[id] = append(m.letterIDs[timer], id), timer
+		}
+		m.allIDs = append(append(m.allIDs, timer), m.letterIDs[timer]...)
+	}
+	m.allIDs = append(m.allIDs, m.ids...)
+}
+
 var groupNames = rapid.SampledFrom([]string{"a", "b", "c"})
 
-func (m *model) drawIDs(t *rapid.T, most int) []driver.ID {
-	return rapid.SliceOfN(rapid.SampledFrom(m.ids), 1, most).Draw(t, "ids")
+func drawIDs(t *rapid.T, from []driver.ID, most int) []driver.ID {
+	return rapid.SliceOfN(rapid.SampledFrom(from), 1, most).Draw(t, "ids")
 }
 
 func (m *model) drawGroup(t *rapid.T) (string, *modelGroup) {
@@ -99,13 +137,39 @@ func (m *model) remove(id driver.ID) {
 	}
 }
 
+// withdrawVersions removes a timer's versions, but for their dead letters.
+func (m *model) withdrawVersions(timer driver.ID) {
+	for id, its := range m.timerOf {
+		if its != timer {
+			continue
+		}
+		delete(m.scheduled, id)
+		delete(m.kept, id)
+		for _, g := range m.groups {
+			if s := g.shares[id]; s != nil && !s.dead {
+				delete(g.shares, id)
+			}
+		}
+	}
+}
+
+func (m *model) newRecord(id driver.ID) driver.Record {
+	m.published++
+	return driver.Record{ID: id, Payload: fmt.Append(nil, m.published, strings.Repeat(".", m.published%7)), Timer: m.timerOf[id]}
+}
+
 func (m *model) putSome(t *rapid.T) {
 	var records []driver.Record
-	for _, id := range m.drawIDs(t, 4) {
-		m.published++
-		m.payloads[id] = fmt.Sprint(m.published, strings.Repeat(".", m.published%7))
-		records = append(records, driver.Record{ID: id, Payload: []byte(m.payloads[id])})
+	ids := drawIDs(t, m.ids, 4)
+	for i, id := range ids {
+		record := m.newRecord(id)
+		records = append(records, record)
+		if record.Timer.IsTimer() && slices.ContainsFunc(ids[i+1:], func(later driver.ID) bool { return m.timerOf[later] == record.Timer }) {
+			continue
+		}
+		m.payloads[id] = string(record.Payload)
 		m.remove(id)
+		m.withdrawVersions(record.Timer)
 		switch {
 		case id.Due().After(time.Now()):
 			m.scheduled[id] = true
@@ -121,17 +185,25 @@ func (m *model) putSome(t *rapid.T) {
 }
 
 func (m *model) cancelSome(t *rapid.T) {
-	ids := m.drawIDs(t, 2)
-	for _, id := range ids {
-		m.remove(id)
+	ids := drawIDs(t, m.allIDs, 2)
+	for _, id := range m.allIDs {
+		if slices.Contains(ids, id) || slices.Contains(ids, m.timerOf[id]) {
+			m.remove(id)
+		}
 	}
 	m.cancel(ids...)
+}
+
+func (m *model) setPaused(t *rapid.T) {
+	name, g := m.drawGroup(t)
+	g.paused = rapid.IntRange(0, 3).Draw(t, "pause") == 3
+	check(t, m.backend().SetPaused(m.ctx, testTopic, name, g.paused))
 }
 
 func (m *model) createGroup(t *rapid.T) {
 	name := groupNames.Draw(t, "group")
 	b := m.Backend.(*backend)
-	check(t, b.createGroup(m.ctx, testTopic, name))
+	check(t, b.CreateGroup(m.ctx, testTopic, name))
 	if m.groups[name] != nil {
 		return
 	}
@@ -176,6 +248,12 @@ func (m *model) claim(t *rapid.T) {
 }
 
 func (m *model) claimFor(t *rapid.T, g *modelGroup, limit driver.Limit) {
+	if g.paused {
+		if claims, err := g.sub.claim(m.ctx, limit); len(claims) > 0 || !errors.Is(err, driver.ErrPaused) {
+			t.Fatalf("a paused group got %d claims and the error %v", len(claims), err)
+		}
+		return
+	}
 	claimable := slices.ContainsFunc(slices.Collect(maps.Values(g.shares)), (*groupCopy).claimable)
 	var claims []*driver.Claim
 	// One script call may do no more than move other groups' messages.
@@ -192,8 +270,8 @@ func (m *model) claimFor(t *rapid.T, g *modelGroup, limit driver.Limit) {
 		if s == nil || !s.claimable() || limit.Bytes <= 0 {
 			t.Fatalf("claimed %x, which is %+v, with %d bytes of room", claim.ID, s, limit.Bytes)
 		}
-		if string(claim.Payload) != m.payloads[claim.ID] || claim.Failures != s.failures {
-			t.Fatalf("claimed %q with %d failures, want %q with %d", claim.Payload, claim.Failures, m.payloads[claim.ID], s.failures)
+		if string(claim.Payload) != m.payloads[claim.ID] || attemptsOf(claim) != s.attempts {
+			t.Fatalf("claimed %q after %+v, want %q after %+v", claim.Payload, attemptsOf(claim), m.payloads[claim.ID], s.attempts)
 		}
 		limit.Bytes -= len(claim.Payload)
 		s.holder = &modelClaim{claim: claim}
@@ -206,13 +284,32 @@ func (m *model) settleOne(t *rapid.T) {
 	if len(g.holdings) == 0 {
 		t.Skip("no claim")
 	}
-	i := rapid.IntRange(0, len(g.holdings)-1).Draw(t, "claim")
+	m.settleAt(t, g, rapid.IntRange(0, len(g.holdings)-1).Draw(t, "claim"))
+}
+
+// claimAndSettle reaches retries and dead letters in fewer steps.
+func (m *model) claimAndSettle(t *rapid.T) {
+	_, g := m.drawGroup(t)
+	before := len(g.holdings)
+	if m.claimFor(t, g, driver.Limit{Records: 1, Bytes: 1}); len(g.holdings) > before {
+		m.settleAt(t, g, before)
+	}
+}
+
+func (m *model) settleAt(t *rapid.T, g *modelGroup, i int) {
 	h := g.holdings[i]
 	g.holdings = slices.Delete(g.holdings, i, i+1)
 	outcome := driver.Outcome{
 		Claim:  h.claim,
-		Action: rapid.SampledFrom([]driver.Action{driver.Done, driver.Release, driver.Retry, driver.Bury}).Draw(t, "action"),
+		Action: rapid.SampledFrom([]driver.Action{driver.Bury, driver.Retry, driver.Release, driver.Done}).Draw(t, "action"),
 		At:     time.Now().Truncate(time.Second), Failures: h.claim.Failures + 1,
+		Error: rapid.SampledFrom([]string{"", "out of stock"}).Draw(t, "error"),
+	}
+	if outcome.Action == driver.Retry {
+		outcome.Note = []byte(rapid.SampledFrom([]string{"", "1", "\x00 2"}).Draw(t, "note"))
+		if letters := m.letterIDs[m.timerOf[h.claim.ID]]; letters != nil && !slices.Contains(letters, h.claim.ID) && rapid.Bool().Draw(t, "letter") {
+			outcome.Letter = &driver.DeadLetter{Record: m.newRecord(drawIDs(t, letters, 1)[0]), Failures: 7, Error: "gave up", FailedAt: outcome.At}
+		}
 	}
 	later := outcome.Action == driver.Retry && rapid.Bool().Draw(t, "later")
 	if later {
@@ -232,19 +329,27 @@ func (m *model) settleOne(t *rapid.T) {
 	case driver.Done:
 		delete(g.shares, h.claim.ID)
 	case driver.Retry, driver.Bury:
-		s.failures, s.waiting, s.dead = outcome.Failures, later, outcome.Action == driver.Bury
+		s.attempts = attempts{failures: outcome.Failures, reason: outcome.Error, note: string(outcome.Note), hasTime: true}
+		s.waiting, s.dead = later, outcome.Action == driver.Bury
+	}
+	if letter := outcome.Letter; letter != nil {
+		m.payloads[letter.ID] = string(letter.Payload)
+		g.shares[letter.ID] = &groupCopy{attempts: attempts{failures: letter.Failures, reason: letter.Error}, dead: true}
 	}
 }
 
 // expire lets a group's leases run out, and has the next claim find that.
 func (m *model) expire(t *rapid.T) {
 	name, g := m.drawGroup(t)
+	if g.paused {
+		t.Skip("the next claim would not look at leases")
+	}
 	m.expireLeases(name)
 	for _, h := range g.holdings {
 		h.expired = true
 	}
 	for _, s := range g.shares {
-		s.holder = nil
+		s.holder, s.redelivered = nil, s.redelivered || s.holder != nil
 	}
 	m.claimFor(t, g, driver.Limit{Records: 1, Bytes: 1})
 }
@@ -255,11 +360,14 @@ func (m *model) redriveOrDiscard(t *rapid.T) {
 	if redrive {
 		call = m.Redrive
 	}
-	ids := rapid.SliceOfDistinct(rapid.SampledFrom(m.ids), rapid.ID).Draw(t, "ids")
+	ids := m.allIDs
+	if rapid.Bool().Draw(t, "some") {
+		ids = rapid.SliceOfDistinct(rapid.SampledFrom(ids), rapid.ID).Draw(t, "ids")
+	}
 	for _, id := range ids {
 		if s := g.shares[id]; s != nil && s.dead {
 			want++
-			if *s = (groupCopy{}); !redrive {
+			if *s = (groupCopy{attempts: attempts{hasTime: true}}); !redrive {
 				delete(g.shares, id)
 			}
 		}
@@ -278,19 +386,54 @@ func (m *model) compare(t *rapid.T) {
 		for id, s := range g.shares {
 			live[id] = true
 			if s.dead {
-				wantDead[id] = fmt.Sprint(m.payloads[id], " ", s.failures)
+				wantDead[id] = fmt.Sprint(m.payloads[id], " ", s.failures, s.reason)
 			}
 		}
 		for _, letter := range m.deadLetters(name) {
-			gotDead[letter.ID] = fmt.Sprint(string(letter.Payload), " ", letter.Failures)
+			gotDead[letter.ID] = fmt.Sprint(string(letter.Payload), " ", letter.Failures, letter.Error)
 		}
 		if !maps.Equal(gotDead, wantDead) {
 			t.Fatalf("dead letters of %s = %v, want %v", name, gotDead, wantDead)
 		}
 		m.compareStatuses(g)
+		for _, id := range m.raw.HKeys(m.ctx, m.prefix+"group:"+name+":notes").Val() {
+			if s := g.shares[driver.ID([]byte(id))]; s == nil || s.dead {
+				t.Fatalf("%s has a note for %x, which is %+v", name, id, s)
+			}
+		}
 	}
 	if stored := m.raw.HLen(m.ctx, m.prefix+"payloads").Val(); stored != int64(len(live)) {
 		t.Fatalf("%d payloads are stored for %d messages", stored, len(live))
+	}
+	m.compareTimers(t, live)
+}
+
+// compareTimers wants each stored version in versions, and in one of timers and letters, and nothing else there.
+func (m *model) compareTimers(t *rapid.T, live map[driver.ID]bool) {
+	var want, versions []string
+	for id, timer := range m.timerOf {
+		if live[id] {
+			want = append(want, string(timer[:])+string(id[:]))
+		}
+	}
+	for id, timer := range m.raw.HGetAll(m.ctx, m.prefix+"versions").Val() {
+		versions = append(versions, timer+id)
+	}
+	letters := m.raw.ZRange(m.ctx, m.prefix+"letters", 0, -1).Val()
+	byTimer := slices.Clone(letters)
+	for timer, id := range m.raw.HGetAll(m.ctx, m.prefix+"timers").Val() {
+		byTimer = append(byTimer, timer+id)
+	}
+	slices.Sort(want)
+	for _, got := range [][]string{versions, byTimer} {
+		if slices.Sort(got); !slices.Equal(got, want) {
+			t.Fatalf("the versions are %x by ID and %x by timer, want %x", versions, byTimer, want)
+		}
+	}
+	for _, entry := range m.raw.ZRange(m.ctx, m.prefix+"redriven", 0, -1).Val() {
+		if !slices.Contains(letters, entry) {
+			t.Fatalf("%x is redriven, and no letter", entry)
+		}
 	}
 }
 
@@ -302,7 +445,7 @@ func (m *model) compareStatuses(g *modelGroup) {
 		if s := g.shares[h.claim.ID]; h.expired {
 			status = driver.Lost
 		} else if s != nil && s.holder == h {
-			status = driver.Held
+			status = map[bool]driver.Status{false: driver.Held, true: driver.Paused}[g.paused]
 		}
 		claims, want = append(claims, h.claim), append(want, status)
 	}

@@ -51,7 +51,7 @@ func (pool *producerPool) put(p producer) {
 func (b *backend) Put(ctx context.Context, topic string, records []driver.Record) error {
 	for from, step := 0, b.topics.get(topic).batchSize(maxBatch); from < len(records); from += step {
 		to, p := min(from+step, len(records)), b.producers.get()
-		err := b.write(ctx, putScript, topic, putArgs(records[from:to], p, ""))
+		err := b.put(ctx, topic, records[from:to], p, "")
 		if errors.Is(err, driver.ErrRefused) {
 			return err
 		}
@@ -87,7 +87,7 @@ func (f *failedPut) resume(ctx context.Context, from, to int) error {
 			end, original = min(end, f.to), f.producer.id
 		}
 		part := producer{fmt.Sprint(f.producer.id, ":", from, "-", end), f.producer.sequence}
-		if err := f.backend.write(ctx, putScript, f.topic, putArgs(f.records[from:end], part, original)); err != nil {
+		if err := f.backend.put(ctx, f.topic, f.records[from:end], part, original); err != nil {
 			return err
 		}
 		from = end
@@ -95,12 +95,49 @@ func (f *failedPut) resume(ctx context.Context, from, to int) error {
 	return nil
 }
 
-func putArgs(records []driver.Record, p producer, original string) []any {
+func (*backend) KeepsTimers() {}
+
+// put runs the put script until it has stored the records. That takes several runs only if
+// their timers have more redriven dead letters than one script may withdraw.
+func (b *backend) put(ctx context.Context, topic string, records []driver.Record, p producer, original string) error {
+	args := putArgs(records, p, original, b.topics.get(topic).batchSize(maxBatch))
+	for {
+		if stored, err := b.write(ctx, putScript, topic, "", args); err != nil || stored != int64(-1) {
+			return err
+		}
+	}
+}
+
+// timersFirst returns each timer's last version, followed by the records that are no timers.
+// It also returns those timers' IDs, packed.
+func timersFirst(records []driver.Record) (ordered []driver.Record, timers []byte) {
+	isVersion := func(record driver.Record) bool { return record.Timer != driver.ID{} }
+	if !slices.ContainsFunc(records, isVersion) {
+		return records, nil
+	}
+	ordered, timers = make([]driver.Record, 0, len(records)), make([]byte, 0, len(records)*len(driver.ID{}))
+	seen := make(map[driver.ID]bool, len(records))
+	for _, record := range slices.Backward(records) {
+		if isVersion(record) && !seen[record.Timer] {
+			seen[record.Timer] = true
+			ordered, timers = append(ordered, record), append(timers, record.Timer[:]...)
+		}
+	}
+	for _, record := range records {
+		if !isVersion(record) {
+			ordered = append(ordered, record)
+		}
+	}
+	return ordered, timers
+}
+
+func putArgs(records []driver.Record, p producer, original string, step int) []any {
+	records, timers := timersFirst(records)
 	earliest, largest := records[0].ID.Due().UnixMicro(), 1
 	for _, record := range records {
 		earliest, largest = min(earliest, record.ID.Due().UnixMicro()), max(largest, len(record.Payload))
 	}
-	args := append(scriptArgs(5+3*len(records)), earliest, largest, p.id, p.sequence, original)
+	args := append(scriptArgs(7+3*len(records)), earliest, largest, p.id, p.sequence, original, timers, step)
 	for _, record := range records {
 		args = append(args, record.ID.Due().UnixMicro())
 	}

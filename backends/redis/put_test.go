@@ -95,7 +95,9 @@ func TestResumeStoresOnlyItsRange(t *testing.T) {
 		}
 		return next(ctx, cmd)
 	})
-	partial := wantPartial(t, r.Put(r.ctx, testTopic, []driver.Record{recordIn(0, "a"), recordIn(0, "given up"), recordIn(0, "c")}))
+	// A delay of 0 is rounded up to the next millisecond, which may be after the count below.
+	records := []driver.Record{recordIn(-time.Second, "a"), recordIn(-time.Second, "given up"), recordIn(-time.Second, "c")}
+	partial := wantPartial(t, r.Put(r.ctx, testTopic, records))
 	check(t, partial.Resume(r.ctx, 0, 1))
 	check(t, arriveLate())
 	check(t, partial.Resume(r.ctx, 2, 3))

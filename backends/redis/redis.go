@@ -39,10 +39,10 @@ type Config struct {
 	// Lease is how long a consumer that has gone silent keeps its messages, from
 	// 2 s to 1 h. The default is 15 s. It does not limit how long a handler runs.
 	Lease time.Duration
-	// WaitReplicas is how many replicas must have a Publish or Cancel before it
-	// returns, as with WAIT. While fewer answer, those calls fail. The default is 0.
+	// WaitReplicas is how many replicas must have a Publish, Cancel, CreateGroup, Pause or
+	// Resume before it returns, as with WAIT. While fewer answer, those calls fail. The default is 0.
 	WaitReplicas int
-	// WaitAOF makes Publish and Cancel return only once the primary has synced them
+	// WaitAOF makes the same calls return only once the primary has synced them
 	// to its append-only file, as with WAITAOF. It needs Redis 7.2.
 	WaitAOF bool
 	// Logger gets the warnings. The default is slog.Default.
@@ -79,6 +79,15 @@ type backend struct {
 	background sync.WaitGroup
 }
 
+var _ interface {
+	driver.TimerKeeper
+	driver.GroupCreator
+	driver.Pauser
+	driver.RateKeeper
+	driver.StartKeeper
+	driver.Pinger
+} = (*backend)(nil)
+
 func newBackend(client goredis.UniversalClient, config Config) (*backend, error) {
 	switch client.(type) {
 	case nil:
@@ -108,8 +117,8 @@ const (
 	// maxBatch keeps a script's arguments within what Lua can unpack.
 	maxBatch = 1000
 	// maxSteps bounds the steps of a settle script and the leases of a renew script. With
-	// five keys for each group, they stay within ElastiCache Serverless's 3,999 arguments.
-	maxSteps = 400
+	// seven keys for each group, they stay within ElastiCache Serverless's 3,999 arguments.
+	maxSteps = 350
 )
 
 // batches splits items into what one script may handle. There is none if there are no items.
@@ -119,11 +128,35 @@ func batches[T any](b *backend, topic string, items []T) [][]T {
 
 func (b *backend) Cancel(ctx context.Context, topic string, ids []driver.ID) error {
 	for _, batch := range batches(b, topic, ids) {
-		if err := b.write(ctx, cancelScript, topic, append(scriptArgs(2), packIDs(batch), b.durability != nil)); err != nil {
+		if err := b.cancel(ctx, topic, batch); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// cancel runs the cancel script until the timers among the IDs have no dead letters left.
+func (b *backend) cancel(ctx context.Context, topic string, ids []driver.ID) error {
+	messages, timers := make([]byte, 0, len(ids)*len(driver.ID{})), []byte(nil)
+	for _, id := range ids {
+		if id.IsTimer() {
+			timers = append(timers, id[:]...)
+		} else {
+			messages = append(messages, id[:]...)
+		}
+	}
+	for ; ; messages = nil {
+		args := append(scriptArgs(4), messages, timers, b.topics.get(topic).batchSize(maxBatch), b.durability != nil)
+		if more, err := b.write(ctx, cancelScript, topic, "", args); err != nil || more != int64(1) {
+			return err
+		}
+	}
+}
+
+// Ping asks any one node of a cluster.
+func (b *backend) Ping(ctx context.Context) error {
+	_, err := await(ctx, b, func() (string, error) { return b.client.Ping(ctx).Result() })
+	return err
 }
 
 // closeWait bounds the wait for calls on the caller's client, which nothing here can interrupt.

@@ -65,16 +65,23 @@ func (s *subscription) runRenewals(ctx context.Context, renewals []*renewal, sen
 		return err
 	}
 	results, _ := reply.([]any)
-	if len(results) != len(renewals) {
+	if len(results) != len(renewals)+1 {
 		return errBadReply
 	}
+	paused := numberAt(results, len(renewals)) == 1
 	for i, r := range renewals {
 		withdrawn, stillHeld := results[i].([]any)
-		if !stillHeld {
-			for _, position := range r.positions {
-				statuses[position] = driver.Lost
-			}
-		} else if r.extend {
+		status := driver.Held
+		switch {
+		case !stillHeld:
+			status = driver.Lost
+		case paused:
+			status = driver.Paused
+		}
+		for _, position := range r.positions {
+			statuses[position] = status
+		}
+		if stillHeld && r.extend {
 			r.lease.extended = sent
 		}
 		for j := range withdrawn {

@@ -15,14 +15,19 @@ type step struct {
 	action, token string
 	ids           []byte
 	at            int64
-	failure       string
+	failure, data string
 }
 
+// settleBytes bounds a settle script's data, since each letter has a payload. The step that fills it may overflow it.
+const settleBytes = 1 << 20
+
 func (s *subscription) settle(ctx context.Context, steps []step) error {
-	for steps := range slices.Chunk(steps, maxSteps) {
-		args := scriptArgs(5 * len(steps))
-		for _, step := range steps {
-			args = append(args, step.action, step.token, step.ids, step.at, step.failure)
+	for len(steps) > 0 {
+		args := scriptArgs(6 * min(len(steps), maxSteps))
+		for count, size := 0, 0; len(steps) > 0 && count < maxSteps && size < settleBytes; count++ {
+			step := steps[0]
+			args = append(args, step.action, step.token, step.ids, step.at, step.failure, step.data)
+			steps, size = steps[1:], size+len(step.data)
 		}
 		if _, err := s.backend.run(ctx, settleScript, s.topic, s.group, args); err != nil {
 			return err
@@ -66,6 +71,9 @@ func settleSteps(outcomes []driver.Outcome) []step {
 			continue
 		}
 		settling[r.lease]++
+		if o.Action == driver.Retry && o.Letter != nil {
+			steps = append(steps, letterStep(o, r.lease.token))
+		}
 		k := kind{r.lease, o.Action}
 		i, ok := merged[k]
 		if !ok {
@@ -89,10 +97,20 @@ func stepFor(o driver.Outcome, token string) step {
 	case driver.Done:
 		return step{action: "done", token: token}
 	case driver.Retry:
-		return step{action: "queue", token: token, at: o.At.UnixMicro(), failure: failureInfo{o.Failures, o.At, ""}.String()}
+		failure := failureInfo{o.Failures, o.At, o.Error}
+		return step{action: "queue", token: token, at: o.At.UnixMicro(), failure: failure.String(), data: formatNote(o.Note)}
 	case driver.Bury:
 		return step{action: "bury", token: token, failure: failureInfo{o.Failures, o.At, o.Error}.String()}
 	default:
 		return step{action: "queue", token: token}
+	}
+}
+
+// letterStep must come before the retry's step, which ends the claim.
+func letterStep(o driver.Outcome, token string) step {
+	letter := o.Letter
+	return step{
+		action: "letter", token: token, ids: packIDs([]driver.ID{o.Claim.ID, letter.ID}),
+		failure: failureInfo{letter.Failures, letter.FailedAt, letter.Error}.String(), data: string(letter.Payload),
 	}
 }

@@ -270,7 +270,11 @@ func (r *fixture) runEveryScript() {
 	claims = r.fetch(sub, 40)
 	r.wantPayloads(claims, slices.Repeat([]string{largePayload}, 40)...)
 	r.settle(sub, done, claims...)
+	r.put(versionIn("chat", 0, "replaced"))
+	r.put(versionIn("chat", 0, "timer"))
+	r.runTimerScripts(sub)
 	r.wantKeys("meta", "producers")
+	r.runCoordinationScripts(sub)
 	check(r.t, r.DeleteGroup(r.ctx, testTopic, "g"))
 	r.wantKeys()
 }
@@ -303,6 +307,7 @@ func (r *fixture) drainWhileFull() {
 	t := r.t
 	paid := recordIn(time.Hour, "paid")
 	r.put(paid, recordIn(0, strings.Repeat(largePayload, 40)), recordIn(300*time.Millisecond, "due soon"))
+	r.put(versionIn("chat", 301*time.Millisecond, "timer"))
 	check(t, r.raw.ConfigSet(r.ctx, "maxmemory", "1").Err())
 
 	err := r.Put(r.ctx, testTopic, []driver.Record{recordIn(0, "no room")})
@@ -312,7 +317,9 @@ func (r *fixture) drainWhileFull() {
 	sub := r.subscribe("g")
 	r.settle(sub, done, r.fetch(sub, 2)...)
 	r.cancel(paid.ID)
+	r.runTimerScripts(sub)
 	r.wantKeys("meta", "producers")
+	r.runCoordinationScripts(sub)
 
 	check(t, r.raw.ConfigSet(r.ctx, "maxmemory", "0").Err())
 	r.put(recordIn(0, "room again"))

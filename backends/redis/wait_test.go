@@ -69,6 +69,9 @@ func testWaitForAReplicaThatReturns(t *testing.T) {
 			wantError(t, r.Cancel(r.ctx, testTopic, []driver.ID{paid.ID}), nil, "0 of the 1 replicas")
 		}
 	})
+	// So do these, which change nothing either.
+	cancels.Go(func() { wantError(t, r.backend().SetPaused(r.ctx, testTopic, "g", false), nil, "0 of the 1 replicas") })
+	cancels.Go(func() { wantError(t, r.backend().CreateGroup(r.ctx, testTopic, "g"), nil, "0 of the 1 replicas") })
 	partial := wantPartial(t, r.Put(r.ctx, testTopic, []driver.Record{recordIn(0, "once")}))
 	r.settle(sub, done, r.fetch(sub, 1)...)
 	wantError(t, partial.Resume(r.ctx, 0, 1), nil, "0 of the 1 replicas")

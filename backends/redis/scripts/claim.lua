@@ -7,6 +7,7 @@
 -- lease expires (-1 for none), the time claimed up to, and topic.read of the claims.
 -- A large claim comes without payloads, which are cheaper to read outside Lua,
 -- unless the link is slow: then the second round trip would cost more.
+-- For a paused group it claims nothing, and returns 0.
 -- Run again with the same token, it returns the claims that the lease still holds, with payloads.
 local topic = require('topic')
 local early_reply = topic.open()
@@ -24,9 +25,23 @@ local next_expiry, oldest = topic.first_entry(group.leases)
 if next_expiry < math.huge and call('ZSCORE', group.leases, token) then
   return { 0, -1, horizon, topic.read(group, call('ZRANGE', group.claimed, token, token, 'BYSCORE')) }
 end
+if call('HEXISTS', group.failures, 'paused') == 1 then return 0 end
+
+--- Notes that the IDs' consumer may have died. A note's first byte says so, and the rest stays.
+---@param ids string[] at least one
+local function mark_redelivered(ids)
+  local entries = {}
+  for i, note in ipairs(call('HMGET', group.notes, unpack(ids))) do
+    entries[2 * i - 1], entries[2 * i] = ids[i], '1' .. string.sub(note or '', 2)
+  end
+  call('HSET', group.notes, unpack(entries))
+end
+
 local budget = step
 while next_expiry <= now and budget > 0 do
-  budget = budget - topic.end_lease(group, oldest) - 5
+  local requeued = topic.end_lease(group, oldest)
+  if #requeued > 0 then mark_redelivered(requeued) end
+  budget = budget - #requeued - 5
   next_expiry, oldest = topic.first_entry(group.leases)
 end
 

@@ -1,8 +1,10 @@
 -- Creates a group unless it exists.
+-- ARGV: 3 '1' if the caller will wait for replicas or the disk.
 -- Returns 1, or 0 if a deleted group of that name must be purged first.
 local topic = require('topic')
 local early_reply = topic.open()
 if early_reply then return early_reply end
+if ARGV[3] == '1' then topic.touch() end
 if topic.group then return 1 end
 
 local since = topic.clamped_now()

@@ -17,7 +17,7 @@ for position, group in ipairs(topic.groups) do
       end
     end
     if topic.drop_unowned(step) > 0 then return 1 end
-    call('UNLINK', group.leases, group.failures)
+    call('UNLINK', group.leases, group.failures, group.notes, group.starts)
     table.remove(topic.groups, position)
     topic.save_groups()
     topic.delete_if_empty()

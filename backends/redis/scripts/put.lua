@@ -1,9 +1,11 @@
--- Stores up to 1,000 messages, each in place of any other with its ID.
+-- Stores up to 1,000 messages, each in place of any other with its ID, and of its timer's other versions.
 -- ARGV: 3 the earliest due time; 4 the longest payload's length; 5 the producer;
 --       6 its sequence number, which is even; 7 the producer that first tried to
---       store these messages under that number, or ''; then each message's due
---       time; then each message's ID and payload.
--- Returns how many it stored. Run twice, it stores none.
+--       store these messages under that number, or ''; 8 the distinct timers that
+--       the first messages are versions of; 9 the most redriven versions to withdraw;
+--       then each message's due time; then each message's ID and payload.
+-- Returns how many it stored, or -1 if it only withdrew redriven versions and must run again.
+-- Run twice, it stores none.
 local topic = require('topic')
 local early_reply = topic.open()
 if early_reply then return early_reply end
@@ -12,7 +14,7 @@ if early_reply then return early_reply end
 local PRODUCER_TTL = 3600e6
 
 local call = redis.call
-local count = (#ARGV - 7) / 3
+local count = (#ARGV - 9) / 3
 local earliest, largest = tonumber(ARGV[3]) or 0, tonumber(ARGV[4]) or 0
 local producer, sequence, original = ARGV[5], tonumber(ARGV[6]) or 0, ARGV[7]
 
@@ -26,12 +28,39 @@ end
 local next_scheduled = topic.first_entry(topic.scheduled)
 if earliest < next_scheduled then topic.wake(ARGV[3]) end
 
+--- Withdraws replaced versions of timers, but for their dead letters.
+---@param ids string[] at least one
+local function withdraw_replaced(ids)
+  if call('ZREM', topic.scheduled, unpack(ids)) == #ids then
+    -- The usual case: no group has any of them yet.
+    call('HDEL', topic.payloads, unpack(ids))
+    call('HDEL', topic.versions, unpack(ids))
+    return
+  end
+  local unowned = ids
+  for _, group in ipairs(topic.groups) do
+    local live = topic.filter(group.dead, ids, false)
+    if #live > 0 then topic.withdraw(group, live) end
+    if #live < #ids then unowned = topic.filter(group.dead, unowned, false) end
+  end
+  topic.delete(unowned)
+  if #unowned < #ids then topic.add(topic.letters, '0', topic.letter_entries(ids)) end
+end
+
+local timers = topic.split_ids(ARGV[8])
+if #timers > 0 then
+  local step = tonumber(ARGV[9]) or 1
+  local redriven = topic.pop_versions(topic.redriven, timers, step)
+  if #redriven > 0 then withdraw_replaced(redriven) end
+  if #redriven >= step then return -1 end
+end
+
 if largest > topic.largest or next_scheduled == math.huge and call('EXISTS', topic.payloads) == 0 then
   topic.save_largest(largest)
 end
 
 local entries = {}
-for i = 1, count do entries[2 * i - 1], entries[2 * i] = ARGV[7 + i], ARGV[6 + count + 2 * i] end
+for i = 1, count do entries[2 * i - 1], entries[2 * i] = ARGV[9 + i], ARGV[8 + count + 2 * i] end
 local now = topic.clamped_now()
 if earliest < now then
   local published = topic.format_int(now)
@@ -40,12 +69,27 @@ if earliest < now then
   end
 end
 
-local new = call('HSET', topic.payloads, unpack(ARGV, 8 + count))
+local new = call('HSET', topic.payloads, unpack(ARGV, 10 + count))
 call('ZADD', topic.scheduled, unpack(entries))
 if new < count then
   local ids = {}
   for i = 1, count do ids[i] = entries[2 * i] end
-  topic.withdraw(ids)
+  for _, group in ipairs(topic.groups) do topic.withdraw(group, ids) end
+  topic.forget_versions(ids)
+end
+
+if #timers > 0 then
+  local previous, replaced = call('HMGET', topic.timers, unpack(timers)), {}
+  local links = {}
+  for i = 1, #timers do
+    local id = entries[2 * i]
+    links[2 * i - 1], links[2 * i] = timers[i], id
+    if previous[i] and previous[i] ~= id then replaced[#replaced + 1] = previous[i] end
+  end
+  call('HSET', topic.timers, unpack(links))
+  for i = 1, 2 * #timers, 2 do links[i], links[i + 1] = links[i + 1], links[i] end
+  call('HSET', topic.versions, unpack(links))
+  if #replaced > 0 then withdraw_replaced(replaced) end
 end
 
 -- The sequence number is stored last, since Redis does not roll back a script that fails.

@@ -1,7 +1,7 @@
 -- Extends leases, and finds which of up to 1,000 claims they no longer hold.
 -- ARGV: for each lease its token, its new length or '' to leave it, and IDs.
 -- Returns for each lease 0 if it has ended, else the positions of the IDs, from 0,
--- that were withdrawn.
+-- that were withdrawn; and last 1 if the group is paused, else 0.
 local topic = require('topic')
 local early_reply = topic.open()
 if early_reply then return early_reply end
@@ -21,4 +21,5 @@ for a = 3, #ARGV, 3 do
     reply[#reply + 1] = 0
   end
 end
+reply[#reply + 1] = group and call('HEXISTS', group.failures, 'paused') or 0
 return reply

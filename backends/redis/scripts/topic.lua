@@ -1,7 +1,8 @@
 -- What every script shares. The Go side inlines it in place of require('topic').
 --
--- KEYS: meta, scheduled, payloads, foreign, producers; then queue, claimed, leases,
---       failures and dead for each group, in the order of ARGV[1].
+-- KEYS: meta, scheduled, payloads, foreign, producers, timers, versions, letters, redriven;
+--       then queue, claimed, leases, failures, dead, notes and starts for each group, in the
+--       order of ARGV[1].
 -- ARGV: 1 the list of groups that the caller believes is stored;
 --       2 the group that the call concerns, or ''; the rest is the script's own.
 --
@@ -11,6 +12,14 @@
 -- An ID that has a payload is either in scheduled or with one or more groups,
 -- and within a group it is in just one of queue, claimed and dead. Times are Unix
 -- microseconds. Redis does not roll back, so an ID is added before it is removed.
+--
+-- A timer's version is in versions for as long as it has a payload. The last one put is
+-- also in timers. Any other lives on only as a dead letter, and is in letters, after its
+-- timer's ID. A redrive adds it to redriven too, so that the next put can withdraw it
+-- without visiting the letters that are still dead.
+--
+-- A group's failures hash also has the fields 'paused' and 'reserved'. The first release
+-- deletes that key with the group, so a later group of the same name cannot inherit them.
 
 ---@class Group
 ---@field name string
@@ -21,6 +30,8 @@
 ---@field leases string
 ---@field failures string
 ---@field dead string
+---@field notes string
+---@field starts string
 
 local FORMAT = '1'
 local call = redis.call
@@ -30,7 +41,8 @@ local call = redis.call
 ---@field group Group? the one that ARGV[2] names, unless it is deleted
 ---@field largest number no payload is longer
 local topic = {
-  meta = KEYS[1], scheduled = KEYS[2], payloads = KEYS[3], foreign = KEYS[4], producers = KEYS[5], groups = {},
+  meta = KEYS[1], scheduled = KEYS[2], payloads = KEYS[3], foreign = KEYS[4], producers = KEYS[5],
+  timers = KEYS[6], versions = KEYS[7], letters = KEYS[8], redriven = KEYS[9], groups = {},
 }
 
 --- Reads the topic's meta hash. If it returns a value, the script must stop and reply with that.
@@ -44,10 +56,11 @@ function topic.open()
   if (meta[2] or '') ~= ARGV[1] then return meta[2] or '' end
   topic.largest = tonumber(meta[3]) or 0
   for name, since, state in string.gmatch(ARGV[1], '([^ :]+):(%d+)(%S*)') do
-    local k = 5 + 5 * #topic.groups
+    local k = 9 + 7 * #topic.groups
     local group = {
       name = name, since = tonumber(since), deleted = state ~= '',
       queue = KEYS[k + 1], claimed = KEYS[k + 2], leases = KEYS[k + 3], failures = KEYS[k + 4], dead = KEYS[k + 5],
+      notes = KEYS[k + 6], starts = KEYS[k + 7],
     }
     topic.groups[#topic.groups + 1] = group
     if name == ARGV[2] and not group.deleted then topic.group = group end
@@ -107,10 +120,15 @@ function topic.save_groups()
 end
 
 ---@param size number
-function topic.save_largest(size) call('HSET', topic.meta, 'format', FORMAT, 'largest', size) end
+function topic.save_largest(size)
+  call('HSET', topic.meta, 'format', FORMAT, 'largest', size)
+  topic.largest = size
+end
 
 function topic.delete_if_empty()
-  if #topic.groups == 0 and call('EXISTS', topic.scheduled) == 0 then call('DEL', topic.meta, topic.producers) end
+  if #topic.groups == 0 and call('EXISTS', topic.scheduled) == 0 then
+    call('UNLINK', topic.meta, topic.producers, topic.timers, topic.versions, topic.letters, topic.redriven)
+  end
 end
 
 --- A write that changes nothing. WAIT and WAITAOF go by their connection's last write,
@@ -143,8 +161,9 @@ end
 
 ---@param key string
 ---@param score string
----@param ids string[] at least one
+---@param ids string[]
 function topic.add(key, score, ids)
+  if #ids == 0 then return end
   local args = {}
   for i = 1, #ids do args[2 * i - 1], args[2 * i] = score, ids[i] end
   call('ZADD', key, unpack(args))
@@ -167,7 +186,7 @@ end
 --- Ends a lease, and puts what it still holds at the front of the queue.
 ---@param group Group
 ---@param token string
----@return integer requeued
+---@return string[] requeued
 function topic.end_lease(group, token)
   local ids = string.find(token, '^%d+$') and call('ZRANGE', group.claimed, token, token, 'BYSCORE') or {}
   if #ids > 0 then
@@ -175,26 +194,102 @@ function topic.end_lease(group, token)
     call('ZREM', group.claimed, unpack(ids))
   end
   call('ZREM', group.leases, token)
-  return #ids
+  return ids
 end
 
---- Removes the IDs from every group.
+--- Deletes what a group knows of the IDs' attempts.
+---@param group Group
 ---@param ids string[] at least one
-function topic.withdraw(ids)
-  for _, group in ipairs(topic.groups) do
-    for _, key in ipairs({ group.queue, group.claimed, group.dead }) do
-      if call('EXISTS', key) == 1 then call('ZREM', key, unpack(ids)) end
-    end
-    if call('EXISTS', group.failures) == 1 then call('HDEL', group.failures, unpack(ids)) end
+function topic.forget_attempts(group, ids)
+  if call('EXISTS', group.failures, group.notes) == 0 then return end
+  call('HDEL', group.failures, unpack(ids))
+  if call('EXISTS', group.notes) == 1 then call('HDEL', group.notes, unpack(ids)) end
+end
+
+--- Removes the IDs from a group.
+---@param group Group
+---@param ids string[] at least one
+function topic.withdraw(group, ids)
+  for _, key in ipairs({ group.queue, group.claimed, group.dead }) do
+    if call('EXISTS', key) == 1 then call('ZREM', key, unpack(ids)) end
   end
+  topic.forget_attempts(group, ids)
+end
+
+--- Those of the IDs that are versions of a timer, and their timers.
+---@param ids string[] at least one
+---@return string[], string[]
+function topic.find_versions(ids)
+  local versions, timers = {}, {}
+  if call('EXISTS', topic.versions) == 0 then return versions, timers end
+  for i, timer in ipairs(call('HMGET', topic.versions, unpack(ids))) do
+    if timer then versions[#versions + 1], timers[#timers + 1] = ids[i], timer end
+  end
+  return versions, timers
+end
+
+--- Makes the IDs no longer versions of any timer.
+---@param ids string[] at least one
+function topic.forget_versions(ids)
+  local versions, timers = topic.find_versions(ids)
+  if #versions == 0 then return end
+  local ended, letters = {}, {}
+  for i, latest in ipairs(call('HMGET', topic.timers, unpack(timers))) do
+    if latest == versions[i] then
+      ended[#ended + 1] = timers[i]
+    else
+      letters[#letters + 1] = timers[i] .. versions[i]
+    end
+  end
+  if #ended > 0 then call('HDEL', topic.timers, unpack(ended)) end
+  if #letters > 0 then
+    call('ZREM', topic.letters, unpack(letters))
+    call('ZREM', topic.redriven, unpack(letters))
+  end
+  call('HDEL', topic.versions, unpack(versions))
+end
+
+--- Those of the IDs that are versions of a timer, as entries for letters or redriven.
+---@param ids string[] at least one
+---@return string[]
+function topic.letter_entries(ids)
+  local entries, timers = topic.find_versions(ids)
+  for i = 1, #entries do entries[i] = timers[i] .. entries[i] end
+  return entries
+end
+
+--- Removes up to count of the timers' entries from letters or redriven, and returns their versions.
+---@param key string
+---@param timers string[]
+---@param count number
+---@return string[]
+function topic.pop_versions(key, timers, count)
+  local versions = {}
+  if call('EXISTS', key) == 0 then return versions end
+  local last_id = string.rep('\255', 16)
+  for _, timer in ipairs(timers) do
+    local found = call('ZRANGE', key, '[' .. timer, '[' .. timer .. last_id, 'BYLEX', 'LIMIT', 0, count - #versions)
+    if #found > 0 then call('ZREM', key, unpack(found)) end
+    for _, entry in ipairs(found) do versions[#versions + 1] = string.sub(entry, 17) end
+    if #versions >= count then break end
+  end
+  return versions
+end
+
+--- Deletes what the topic keeps for messages that no group has, or will get.
+---@param ids string[]
+function topic.delete(ids)
+  if #ids == 0 then return end
+  call('HDEL', topic.payloads, unpack(ids))
+  topic.forget_versions(ids)
 end
 
 --- Cleans up after IDs that have left a group, and deletes the payloads that no other group has.
 --- Checking the other groups needs no memory, unlike a reference count, and cannot drift.
 ---@param group Group
----@param ids string[]
+---@param ids string[] at least one
 function topic.clean_up(group, ids)
-  if #ids > 0 and call('EXISTS', group.failures) == 1 then call('HDEL', group.failures, unpack(ids)) end
+  topic.forget_attempts(group, ids)
   for _, other in ipairs(topic.groups) do
     if other ~= group then
       ids = topic.filter(other.queue, ids, false)
@@ -202,7 +297,7 @@ function topic.clean_up(group, ids)
       ids = topic.filter(other.dead, ids, false)
     end
   end
-  if #ids > 0 then call('HDEL', topic.payloads, unpack(ids)) end
+  topic.delete(ids)
 end
 
 --- Deletes up to count messages that belonged to deleted groups alone.
@@ -213,7 +308,7 @@ function topic.drop_unowned(count)
   if since == 0 then return 0 end
   local ids = call('ZRANGE', topic.scheduled, '-inf', '(' .. topic.format_int(since), 'BYSCORE', 'LIMIT', 0, count)
   if #ids > 0 then
-    call('HDEL', topic.payloads, unpack(ids))
+    topic.delete(ids)
     call('ZREMRANGEBYRANK', topic.scheduled, 0, #ids - 1)
   end
   return #ids
@@ -232,15 +327,19 @@ function topic.limit_bytes(ids, max_bytes)
   return ids
 end
 
---- The IDs, their payloads unless omitted, and their entries in failures if the group has any.
+--- The IDs, their payloads unless omitted, and their entries in failures and notes if the group has any.
 ---@param group Group
 ---@param ids string[]
 ---@param omit_payloads boolean?
 ---@return table
 function topic.read(group, ids, omit_payloads)
-  if #ids == 0 then return { {}, {}, {} } end
-  local failures = call('EXISTS', group.failures) == 1 and call('HMGET', group.failures, unpack(ids)) or {}
-  return { ids, omit_payloads and {} or call('HMGET', topic.payloads, unpack(ids)), failures }
+  if #ids == 0 then return { {}, {}, {}, {} } end
+  local failures, notes = {}, {}
+  if call('EXISTS', group.failures, group.notes) > 0 then
+    failures = call('HMGET', group.failures, unpack(ids))
+    if call('EXISTS', group.notes) == 1 then notes = call('HMGET', group.notes, unpack(ids)) end
+  end
+  return { ids, omit_payloads and {} or call('HMGET', topic.payloads, unpack(ids)), failures, notes }
 end
 
 return topic
