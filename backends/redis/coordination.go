@@ -15,7 +15,11 @@ func (b *backend) SetPaused(ctx context.Context, topic, group string, paused boo
 }
 
 func (b *backend) Reserve(ctx context.Context, topic, group string, r driver.Reservation) (time.Time, error) {
-	args := append(scriptArgs(3), r.From.UnixMicro(), r.Latest.UnixMicro(), r.Span.Microseconds())
+	var staleAfter any = ""
+	if !r.StaleAfter.IsZero() {
+		staleAfter = r.StaleAfter.UnixMicro()
+	}
+	args := append(scriptArgs(4), r.From.UnixMicro(), r.Latest.UnixMicro(), r.Span.Microseconds(), staleAfter)
 	reply, err := b.run(ctx, reserveScript, topic, group, args)
 	if err != nil {
 		return time.Time{}, err

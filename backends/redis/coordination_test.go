@@ -63,6 +63,9 @@ func TestReservationsFollowEachOther(t *testing.T) {
 	} {
 		r.wantReserved(driver.Reservation{From: at(c.from), Latest: at(c.latest), Span: c.span * time.Microsecond}, at(c.want))
 	}
+	r.wantReserved(driver.Reservation{From: at(0), Latest: at(5), Span: time.Microsecond, StaleAfter: at(21)}, at(21))
+	r.wantReserved(driver.Reservation{From: at(0), Latest: at(5), Span: time.Microsecond, StaleAfter: at(20)}, at(0))
+	r.wantReserved(driver.Reservation{From: at(0), Latest: at(5), Span: time.Microsecond}, at(1))
 }
 
 func TestStartsAreReplacedAndExpire(t *testing.T) {
