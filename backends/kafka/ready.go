@@ -25,11 +25,13 @@ type entry struct {
 	record    envelope.Record
 	partition *readyPartition
 	offset    int64
+	// redelivered is set if an earlier owner of the partition may have died while it held the record.
+	redelivered bool
 }
 
 func (e *entry) Record() *envelope.Record { return &e.record }
 
-func (e *entry) Redelivered() bool { return false }
+func (e *entry) Redelivered() bool { return e.redelivered }
 
 func (e *entry) State() logengine.State {
 	switch {
@@ -58,11 +60,11 @@ type readyPartition struct {
 
 func (p *readyPartition) Process(ctx context.Context, records []wire.Record) (int, error) {
 	address, after := p.receiver.group.Address(), p.receiver.group.after
-	entries := make([]*entry, 0, len(records))
+	entries, redeliveredBelow := make([]*entry, 0, len(records)), p.cursor.RedeliveredBelow()
 	taken, err := p.receiver.transport.decodeAll(ctx, p.cursor, records, func(r wire.Record, record *envelope.Record) {
 		if record.Group == address || record.Group == "" && record.At.UnixMilli() > after {
 			record.Payload = bytes.Clone(record.Payload) // or one slow handler would keep a whole fetch in memory
-			entries = append(entries, &entry{*record, p, r.Offset})
+			entries = append(entries, &entry{*record, p, r.Offset, r.Offset < redeliveredBelow})
 		} else {
 			p.cursor.Settle(r.Offset)
 		}
@@ -102,7 +104,10 @@ func (p *readyPartition) Revoke(ctx context.Context) {
 	p.awaitHeld(ctx, finishTimeout)
 	p.revoking.Store(true)
 	p.awaitHeld(ctx, releaseTimeout)
-	p.closeGaps(ctx)
+	// While the partition is left in use, its next owner takes all that it finds for redelivered.
+	if movedRedelivered := p.closeGaps(ctx); p.held.Load() == 0 && !movedRedelivered {
+		p.cursor.EndUse()
+	}
 }
 
 func (p *readyPartition) awaitHeld(ctx context.Context, timeout time.Duration) {
@@ -113,7 +118,8 @@ func (p *readyPartition) awaitHeld(ctx context.Context, timeout time.Duration) {
 
 // closeGaps is for a partition whose settled offsets are too scattered for a commit to list, so that the
 // next owner would repeat some. It writes the unsettled records among them again, for this group alone, and settles them.
-func (p *readyPartition) closeGaps(ctx context.Context) {
+// It reports whether any of them was redelivered, which its copy does not show.
+func (p *readyPartition) closeGaps(ctx context.Context) (movedRedelivered bool) {
 	r := p.receiver
 	from, to := p.cursor.Scattered()
 	r.mu.Lock()
@@ -143,6 +149,7 @@ func (p *readyPartition) closeGaps(ctx context.Context) {
 	if failure != nil {
 		r.transport.logger.Warn("could not hand over a partition exactly; recent messages may come again", "partition", p.cursor.String(), "error", failure)
 	}
+	return slices.ContainsFunc(entries, (*entry).Redelivered)
 }
 
 // heapItem is an entry with its sort keys, so that comparing follows no pointer.

@@ -53,7 +53,7 @@ func (g *topicGroup) Join(ctx context.Context) (logengine.Receiver, error) {
 	r := &receiver{transport: t, group: g, wake: concur.NewSignal()}
 	r.stopWatch = t.groupWatcher.watch(g.groupRecord, logger)
 	r.member = t.consumers.Join(group.Config{
-		Group: consumers, Logger: logger, Reads: g.topic,
+		Group: consumers, Logger: logger, Reads: g.topic, TracksUse: true,
 		TopicsOffset: time.Second / 2, // by when the relay has listed all topics, which then serves here too
 		Topics:       r.topics, Start: r.startOffsets, Report: r.report, CommitFlag: commitFlag{t, consumers},
 		NewProcessor: func(cursor *group.Cursor) group.Processor { return &readyPartition{receiver: r, cursor: cursor} },

@@ -91,6 +91,7 @@ func (m *Member) commit(ctx context.Context) error {
 			return err
 		}
 		m.committed.Store(true)
+		m.startFetching(changed)
 		return nil
 	})
 }

@@ -38,11 +38,13 @@ type Cursor struct {
 	fetched  time.Time // when that was answered
 	tailing  bool      // the fetch under way began at the partition's end
 	verified bool      // nothing suggests a truncation since then
+	clamped  bool      // its redelivered offsets have been cut to the partition's end
 
 	// Guarded by member.mu.
 	leader       string // at the last fetch
 	busy, paused bool
 	atEnd        bool
+	awaitsCommit bool // it is not fetched until a commit says that it is in use
 	topicUnknown bool // a broker did not know the topic; no commit is made, since it could apply to a recreated one
 	notBefore    time.Time
 
@@ -61,7 +63,9 @@ type liveProgress struct {
 func (p *liveProgress) snapshot() Progress {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return Progress{p.Offset, slices.Clone(p.spans), slices.Clone(p.history)}
+	copied := p.Progress
+	copied.spans, copied.history = slices.Clone(p.spans), slices.Clone(p.history)
+	return copied
 }
 
 // State returns the cursor's present state.

@@ -43,7 +43,7 @@ func (m *Member) fetchable() (cursors []*Cursor, backingOff bool) {
 	now := time.Now()
 	for _, c := range m.cursors {
 		switch {
-		case c.busy || c.paused || !c.Owned():
+		case c.busy || c.paused || c.awaitsCommit || !c.Owned():
 		case now.Before(c.notBefore):
 			backingOff = true
 		default:
@@ -179,6 +179,9 @@ func (m *Member) handleFetched(ctx context.Context, c *Cursor, read *wire.Read) 
 		if err := m.verify(ctx, c, read); err != nil {
 			return err
 		}
+	}
+	if err := m.clampRedelivered(ctx, c); err != nil {
+		return err
 	}
 	switch {
 	case !c.Owned():

@@ -15,7 +15,7 @@ import (
 const storedAnchors = "adp1:AQLz_________z8CBQgIAQ"
 
 func TestStoredAnchors(t *testing.T) {
-	want := Progress{10, []span{{11, 13}}, history{{Offset: 4, Checksum: 7}, {Offset: 12}}}
+	want := Progress{Offset: 10, spans: []span{{11, 13}}, history: history{{Offset: 4, Checksum: 7}, {Offset: 12}}}
 	got, err := ReadProgress(wire.Commit{Offset: 10, Metadata: storedAnchors})
 	if err != nil || !slices.Equal(got.spans, want.spans) || !slices.Equal(got.history, want.history) {
 		t.Errorf("read %+v, %v; want %+v", got, err, want)
@@ -60,6 +60,7 @@ func TestCommitsPassThroughAReaderThatKnowsNoAnchors(t *testing.T) {
 		for _, offset := range slices.Compact(slices.Sorted(slices.Values(offsets.Draw(t, "anchored")))) {
 			p.history = append(p.history, wire.Anchor{Offset: offset, Checksum: rapid.Uint32().Draw(t, "checksum")})
 		}
+		p.inUse, p.redeliveredBelow = rapid.Bool().Draw(t, "in use"), rapid.Int64Range(0, 2*size).Draw(t, "redelivered below")
 		commit, _ := p.commit()
 		old := readWithoutAnchors(t, commit)
 		for _, offset := range offsets.Draw(t, "settled later") {
@@ -70,6 +71,9 @@ func TestCommitsPassThroughAReaderThatKnowsNoAnchors(t *testing.T) {
 		again, err := ReadProgress(commit)
 		if err != nil || again.Offset != p.Offset || !slices.Equal(again.spans, p.spans) || !slices.Equal(again.history, p.history.sample(p.history.end())) {
 			t.Fatalf("%+v came back as %+v, %v", p, again, err)
+		}
+		if again.inUse != p.inUse || max(again.redeliveredBelow, p.Offset) != max(p.redeliveredBelow, p.Offset) {
+			t.Fatalf("the use of %+v came back as %+v", p, again)
 		}
 	})
 }

@@ -35,6 +35,8 @@ type Config struct {
 	Reads string
 	// Takeover is nil for a group that leaves dead members to the broker.
 	Takeover *Takeover
+	// TracksUse makes [Cursor.RedeliveredBelow] tell what a dead member may have held.
+	TracksUse bool
 
 	// Topics lists what the group reads. It is called every few seconds, from one goroutine.
 	Topics func(context.Context) ([]*wire.Topic, error)
@@ -183,7 +185,8 @@ func (m *Member) addCursor(p wire.Partition, progress Progress) {
 	if m.closing {
 		return
 	}
-	c := &Cursor{Partition: p, member: m, next: progress.Offset, progress: &liveProgress{Progress: progress, dirty: true}}
+	progress.inUse = m.config.TracksUse
+	c := &Cursor{Partition: p, member: m, next: progress.Offset, progress: &liveProgress{Progress: progress, dirty: true}, awaitsCommit: progress.inUse}
 	delete(m.previous, p)
 	c.processor, m.cursors[p] = m.config.NewProcessor(c), c
 	m.wakeFetcher.Raise()

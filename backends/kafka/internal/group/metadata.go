@@ -3,6 +3,7 @@ package group
 // This file is the metadata of a commit: varints, each the step from one edge of a span of
 // settled offsets to the next. Anchors follow as further steps, from an offset that no
 // partition reaches, so that a reader which knows of none takes them for harmless spans.
+// A last such span says whether the partition is in use, and which offsets are redelivered.
 
 import (
 	"encoding/base64"
@@ -26,12 +27,15 @@ const (
 
 	// anchorsFrom is the edge at which the anchors begin. The next step is their number.
 	anchorsFrom = 1 << 62
+	// The last span begins redeliveredBelow after useFrom. Its length says whether the partition is in use.
+	useFrom                 = 3 << 61
+	idleLength, inUseLength = 1, 2
 )
 
 // commit returns as much of the progress as a commit can hold. Settled
 // offsets are left out only if cut is not 0, and then from cut on.
 func (p *Progress) commit() (c wire.Commit, cut int64) {
-	anchors := packAnchors(p.history.sample(p.history.end()))
+	anchors, anchorsLength := packAnchors(p.history.sample(p.history.end()))
 	var packed []byte
 	at := p.Offset
 	for _, s := range p.spans {
@@ -44,7 +48,9 @@ func (p *Progress) commit() (c wire.Commit, cut int64) {
 	}
 	if len(anchors) > 0 {
 		packed = append(binary.AppendUvarint(packed, uint64(anchorsFrom-at)), anchors...)
+		at = anchorsFrom + anchorsLength
 	}
+	packed = p.appendUse(packed, at)
 	c.Offset = p.Offset
 	if len(packed) > 0 {
 		c.Metadata = fmt.Sprintf("%s%d:%s", progressKind, progressVersion, base64.RawURLEncoding.EncodeToString(packed))
@@ -52,18 +58,32 @@ func (p *Progress) commit() (c wire.Commit, cut int64) {
 	return c, cut
 }
 
-// packAnchors writes no step of 0, which would join two spans.
-func packAnchors(anchors history) []byte {
-	if len(anchors) == 0 {
-		return nil
+// appendUse appends the last span, after the edge at, unless it would say nothing.
+func (p *Progress) appendUse(packed []byte, at int64) []byte {
+	below, length := p.redeliveredBelow, uint64(idleLength)
+	if below <= p.Offset {
+		below = 0
 	}
-	packed := binary.AppendUvarint(nil, uint64(len(anchors)))
+	if p.inUse {
+		length = inUseLength
+	} else if below == 0 {
+		return packed
+	}
+	return binary.AppendUvarint(binary.AppendUvarint(packed, uint64(useFrom+below-at)), length)
+}
+
+// packAnchors also returns the sum of its steps. It writes no step of 0, which would join two spans.
+func packAnchors(anchors history) (packed []byte, length int64) {
+	if len(anchors) == 0 {
+		return nil, 0
+	}
+	packed, length = binary.AppendUvarint(nil, uint64(len(anchors))), int64(len(anchors))
 	previous := int64(-1)
 	for _, a := range anchors {
 		packed = binary.AppendUvarint(binary.AppendUvarint(packed, uint64(a.Offset-previous)), uint64(a.Checksum)+1)
-		previous = a.Offset
+		previous, length = a.Offset, length+a.Offset-previous+int64(a.Checksum)+1
 	}
-	return packed
+	return packed, length
 }
 
 // unpackAnchors is given the edges from anchorsFrom on. It returns nothing if they were cut short.
@@ -108,6 +128,10 @@ func ReadProgress(c wire.Commit) (Progress, error) {
 		return bare, nil
 	}
 	p := bare
+	if last := len(edges) - 2; last >= 0 && edges[last] >= useFrom {
+		p.redeliveredBelow, p.inUse = edges[last]-useFrom, edges[last+1]-edges[last] == inUseLength
+		edges = edges[:last]
+	}
 	for pair := range slices.Chunk(edges[:spanEdges], 2) {
 		p.spans = append(p.spans, span{pair[0], pair[1]})
 	}

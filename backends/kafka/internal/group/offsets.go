@@ -34,9 +34,12 @@ func (m *Member) addAssigned(ctx context.Context, assigned []wire.Partition) err
 	}
 	progress := map[wire.Partition]Progress{}
 	for p, commit := range commits {
-		if progress[p], err = ReadProgress(commit); err != nil {
+		committed, err := ReadProgress(commit)
+		if err != nil {
 			return err
 		}
+		committed.takeOver()
+		progress[p] = committed
 	}
 	fresh := slices.DeleteFunc(slices.Clone(added), func(p wire.Partition) bool { _, ok := commits[p]; return ok })
 	if len(fresh) > 0 && m.config.Start != nil {

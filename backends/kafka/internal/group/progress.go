@@ -13,6 +13,9 @@ type Progress struct {
 	spans  []span // settled beyond Offset: ascending, with gaps between them
 	// history tells whether the offsets still mean the records that were read.
 	history history
+	// inUse says that a member may hold records. One that has died may have held those below redeliveredBelow.
+	inUse            bool
+	redeliveredBelow int64
 }
 
 type span struct{ from, to int64 } // to is not included
@@ -60,7 +63,7 @@ func (p *Progress) end() int64 {
 
 // truncate forgets all from an offset on.
 func (p *Progress) truncate(end int64) {
-	p.Offset, p.history = min(p.Offset, end), p.history.before(end)
+	p.Offset, p.redeliveredBelow, p.history = min(p.Offset, end), min(p.redeliveredBelow, end), p.history.before(end)
 	p.spans = slices.DeleteFunc(p.spans, func(s span) bool { return s.from >= end })
 	if last := len(p.spans) - 1; last >= 0 {
 		p.spans[last].to = min(p.spans[last].to, end)

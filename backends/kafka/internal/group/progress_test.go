@@ -46,14 +46,14 @@ func TestProgressAgreesWithASetThroughCommits(t *testing.T) {
 }
 
 func TestScatteredProgressIsCutToFit(t *testing.T) {
-	var p Progress
+	p := Progress{inUse: true}
 	for offset := int64(1); offset < 20_000; offset += 2 {
 		p.add(offset, offset+1)
 		p.history = p.history.extend([]wire.Record{{Offset: offset}})
 	}
 	commit, cut := p.commit()
 	read, err := ReadProgress(commit)
-	if err != nil || len(commit.Metadata) > 4096 || cut < 2000 || read.history.end() != 20_000 {
+	if err != nil || len(commit.Metadata) > 4096 || cut < 2000 || read.history.end() != 20_000 || !read.inUse {
 		t.Fatalf("%d characters, cut at %d: %v", len(commit.Metadata), cut, err)
 	}
 	for offset := range int64(20_000) {

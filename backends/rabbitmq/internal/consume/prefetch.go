@@ -154,6 +154,7 @@ func (s *session) fillBuffer(q *queueReader, c *consumer) {
 	for m := range c.Deliveries {
 		d := &delivery{session: s, reader: q, tag: m.DeliveryTag, body: m.Body, arrived: time.Now()}
 		s.mu.Lock()
+		d.count, d.redelivered = s.redeliveries.classify(&m)
 		s.unacked.add(d.tag)
 		q.unsettled++
 		s.buffer = append(s.buffer, d)
@@ -199,6 +200,9 @@ func (s *session) cancelAndRequeue() error {
 	s.mu.Lock()
 	unwanted := slices.Concat(s.released, s.buffer)
 	s.released, s.buffer = nil, nil
+	for _, d := range unwanted {
+		s.redeliveries.requeuing(d)
+	}
 	s.mu.Unlock()
 	s.settle(unwanted, requeue)
 	return nil

@@ -47,6 +47,7 @@ type session struct {
 	released      []*delivery
 	delayedAcks   []*delivery // settled, and still in unacked
 	ackBudget     ackBudget
+	redeliveries  redeliveries
 	closing       bool
 	meanBytes     int
 }
@@ -60,11 +61,14 @@ type delivery struct {
 	record  envelope.Record // set by Receive
 	arrived time.Time
 	settled time.Time // zero until it is
+
+	count       int64 // the broker's delivery count
+	redelivered bool
 }
 
 func (d *delivery) Record() *envelope.Record { return &d.record }
 
-func (d *delivery) Redelivered() bool { return false }
+func (d *delivery) Redelivered() bool { return d.redelivered }
 
 func (d *delivery) State() logengine.State {
 	if d.session.lost() {
@@ -78,6 +82,7 @@ func newSession(ch *amqpconn.Channel, queues []string) *session {
 		ch: ch, fetchDeadline: time.Now().Add(bufferTimeout), fetchTimer: time.NewTimer(bufferTimeout), ackTimer: time.NewTimer(maxAckDelay),
 		arrived: concur.NewSignal(), changed: concur.NewSignal(), stopped: make(chan struct{}),
 	}
+	s.redeliveries.countsRequeues = amqpconn.ReleasedBefore(ch.Conn.Server, 4, 3)
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	for i, queue := range queues {
 		s.readers = append(s.readers, &queueReader{queue: queue, tag: "anydelay-" + strconv.Itoa(i+1)})
