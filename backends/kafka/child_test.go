@@ -17,6 +17,7 @@ import (
 
 	"github.com/anydelay/anydelay/conformance"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/logengine/controltest"
 )
 
 // roleVariable makes the test binary another program, which takes a URL and a topic.
@@ -24,6 +25,7 @@ const roleVariable = "ANYDELAY_TEST_KAFKA_ROLE"
 
 func TestMain(m *testing.M) {
 	conformance.ServeChild()
+	controltest.ServeChild()
 	role := map[string]func(args []string) error{"relay": runRelayChild, "consumer": runConsumerChild}[os.Getenv(roleVariable)]
 	if role == nil {
 		_ = flag.Set("test.parallel", "5") // the tests mostly wait; the command line is parsed later

@@ -132,8 +132,9 @@ func (t *transport) newTopic(spec topicSpec) wire.NewTopic {
 	}
 	if spec.retention > 0 {
 		settings["retention.ms"], settings["retention.bytes"] = millis(spec.retention), "-1"
-	} else {
-		settings["segment.ms"] = millis(time.Hour) // it is read whole, and only closed segments are compacted
+	}
+	if spec.retention == 0 || spec.hourlySegments { // a compacted topic is read whole
+		settings["segment.ms"] = millis(time.Hour)
 	}
 	return wire.NewTopic{Name: spec.name, Partitions: spec.partitions, Replicas: replicas, Settings: settings}
 }

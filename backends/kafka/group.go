@@ -47,6 +47,11 @@ func (t *transport) AddGroup(ctx context.Context, topic, name string, since time
 	return t.writeGroups(ctx, g.message())
 }
 
+func (g *topicGroup) ID() string { return string(g.key()) }
+
+// Declare commits no offsets: the group's first consumer seeks to the time in its record.
+func (g *topicGroup) Declare(ctx context.Context) error { return g.transport.ensureTopic(ctx, g.topic) }
+
 func (g *topicGroup) Address() string { return g.name + "/" + g.incarnation }
 
 func (g *topicGroup) Send(ctx context.Context, records []envelope.Record) ([]logengine.Write, error) {
@@ -65,6 +70,7 @@ func (g *topicGroup) Delete(ctx context.Context) error {
 	messages := []wire.Message{
 		groupRecord{topic: g.topic, after: time.Now().UnixMilli()}.message(),
 		{Key: commitFlag{t, t.names.consumers(g.groupRecord)}.key()},
+		{Key: []byte(pauseKeyPrefix + g.ID())},
 		{Key: g.key()},
 	}
 	for _, duplicate := range list.duplicates {

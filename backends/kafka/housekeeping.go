@@ -10,6 +10,7 @@ import (
 
 	"github.com/segmentio/kafka-go"
 
+	"github.com/anydelay/anydelay/backends/kafka/internal/wire"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/concur"
 )
@@ -40,6 +41,12 @@ func (t *transport) Describe(ctx context.Context) (driver.Description, error) {
 	return d, err
 }
 
+// Ping asks a broker for one topic's metadata.
+func (t *transport) Ping(ctx context.Context) error {
+	_, err := t.cluster.RefreshTopic(ctx, t.names.groups())
+	return wire.Ignore(err, wire.ErrNoTopic)
+}
+
 func (t *transport) RemoveNamespace(ctx context.Context, used driver.Usage) error {
 	t.stopRelay()
 	var errs []error
@@ -55,7 +62,7 @@ func (t *transport) RemoveNamespace(ctx context.Context, used driver.Usage) erro
 	for _, level := range levels {
 		topics[level.Name] = true
 	}
-	for _, spec := range t.sharedSpecs() {
+	for _, spec := range append(t.sharedSpecs(), t.controlSpecs()...) {
 		topics[spec.name] = true
 	}
 	return errors.Join(append(errs, err,

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/anydelay/anydelay/backends/kafka/internal/wire"
+	"github.com/anydelay/anydelay/internal/logengine/control"
 	"github.com/anydelay/anydelay/internal/logengine/ladder"
 )
 
@@ -32,6 +33,8 @@ func (n names) groups() string              { return n.name("", "groups") }
 func (n names) damaged() string             { return n.name("", "damaged") }
 func (n names) relay() string               { return n.name("", "relay") }
 func (n names) beats() string               { return n.name("", "beats") }
+
+func (n names) control(log control.Log) string { return n.name("", log.Name) }
 
 func (n names) dead(g groupRecord) string { return n.name(g.incarnation, "dead", g.topic, g.name) }
 

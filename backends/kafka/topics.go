@@ -33,6 +33,8 @@ type topicSpec struct {
 	fixed bool
 	// retention is 0 for a topic that is compacted instead.
 	retention time.Duration
+	// hourlySegments is for a topic whose records should go soon, since only closed segments are compacted or deleted.
+	hourlySegments bool
 }
 
 func (t *transport) levelSpec(level ladder.Level) topicSpec {

@@ -77,8 +77,7 @@ func (t *transport) readGroupList(ctx context.Context, topic string) (map[string
 		return newer == nil
 	})
 	if amqpconn.IsNotFound(err) {
-		t.ns.Logger.Error("the list of groups was deleted; each group is listed again when one of its consumers starts", "stream", stream)
-		return groups, t.ns.DeclareGroupsStream(ctx, conn)
+		return groups, t.ns.RestoreGroupsStream(ctx, conn)
 	}
 	return groups, errors.Join(err, newer)
 }

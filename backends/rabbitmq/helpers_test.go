@@ -20,6 +20,7 @@ import (
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
 	"github.com/anydelay/anydelay/conformance"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/logengine/controltest"
 	"github.com/anydelay/anydelay/internal/testkit/broker"
 	_ "github.com/anydelay/anydelay/internal/testkit/seeded"
 )
@@ -37,6 +38,7 @@ const (
 
 func TestMain(m *testing.M) {
 	conformance.ServeChild()
+	controltest.ServeChild()
 	serveRelayChild()
 	_ = flag.Set("test.parallel", "8") // the tests mostly wait
 	os.Exit(m.Run())

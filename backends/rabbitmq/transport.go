@@ -13,6 +13,7 @@ import (
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine"
+	"github.com/anydelay/anydelay/internal/logengine/control"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
@@ -72,6 +73,23 @@ func (t *transport) MarksPartition(string) int { return 0 }
 
 func (t *transport) FollowMarks(f marks.Following) marks.Follower {
 	return consume.FollowMarks(t.ns, f)
+}
+
+func (t *transport) AppendControl(ctx context.Context, log control.Log, group string, record []byte) error {
+	return t.ns.AppendControl(ctx, log, group, record)
+}
+
+func (t *transport) FollowControl(log control.Log, since time.Time, sink control.Sink) control.Follower {
+	return consume.FollowControl(t.ns, log, since, sink)
+}
+
+// Ping uses the connection that an alarm does not block.
+func (t *transport) Ping(ctx context.Context) error {
+	conn, err := t.ns.Client.Consuming.Get(ctx)
+	if err == nil {
+		_, err = conn.HasExchange(ctx, t.ns.Aside())
+	}
+	return err
 }
 
 func (t *transport) Groups(ctx context.Context, topic string) (map[string]logengine.Group, error) {
@@ -150,7 +168,18 @@ type group struct {
 	queueEnsured atomic.Bool
 }
 
+func (g *group) ID() string { return g.RoutingKey() }
+
 func (g *group) Address() string { return g.Name }
+
+func (g *group) Declare(ctx context.Context) error {
+	ns := g.transport.ns
+	conn, err := ns.Connect(ctx, ns.Client.Consuming)
+	if err == nil {
+		_, err = g.Prepare(ctx, conn, false)
+	}
+	return err
+}
 
 func (g *group) Prepare(ctx context.Context, conn *amqpconn.Conn, rejoining bool) ([]string, error) {
 	g.queueEnsured.Store(true) // a receiver uses the group only if this call succeeds

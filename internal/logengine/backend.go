@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/logengine/control"
 	"github.com/anydelay/anydelay/internal/logengine/marks"
 	"github.com/anydelay/anydelay/internal/shared/concur"
 )
@@ -22,18 +23,26 @@ type Config struct {
 	HoldsLetters bool
 }
 
-// Backend is a [driver.Backend] and a [driver.Housekeeper].
+// Backend is a [driver.Backend], with the driver's optional interfaces.
 type Backend struct {
 	driver.Housekeeper
+	driver.Pinger
 	transport Transport
 	config    Config
 	readers   *marks.Readers
 	timers    *timers
+	pauses    *control.Pauses
+	rates     *control.Rates
+	starts    *control.Starts
+	joined    joinedGroups
 }
 
 // New returns a backend that owns the transport.
 func New(t Transport, config Config) *Backend {
-	b := &Backend{Housekeeper: t, transport: t, config: config, readers: marks.NewReaders(t, config.Keep, config.Logger)}
+	b := &Backend{
+		Housekeeper: t, Pinger: t, transport: t, config: config, readers: marks.NewReaders(t, config.Keep, config.Logger),
+		pauses: control.NewPauses(t, config.Logger), rates: control.NewRates(t, config.Logger), starts: control.NewStarts(t, config.Logger),
+	}
 	b.timers = newTimers(b)
 	return b
 }
@@ -44,11 +53,15 @@ func (b *Backend) Subscribe(ctx context.Context, topic, name string) (driver.Sub
 	if err != nil {
 		return nil, err
 	}
+	b.pauses.Refresh(time.Now().Add(-pauseRefreshAge)) // the first reading takes several round trips, which the join hides
 	receiver, err := g.Join(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return b.newSubscription(topic, receiver), nil
+	return &pausable{
+		Subscription: b.newSubscription(topic, refreshingReceiver{receiver, b.pauses}), receiver: receiver, pauses: b.pauses,
+		logger: b.config.Logger.With("topic", topic, "group", name), onClose: b.joined.add(groupName{topic, name}, receiver),
+	}, nil
 }
 
 // Stats implements [driver.Backend].
@@ -73,6 +86,9 @@ func (b *Backend) DeleteGroup(ctx context.Context, topic, name string) error {
 func (b *Backend) Close() error {
 	b.timers.close()
 	b.readers.Close()
+	b.pauses.Close()
+	b.rates.Close()
+	b.starts.Close()
 	return b.transport.Close()
 }
 

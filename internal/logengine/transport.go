@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/logengine/control"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
@@ -13,7 +14,9 @@ import (
 // package driver's rules, and are safe for concurrent use.
 type Transport interface {
 	driver.Housekeeper
+	driver.Pinger
 	marks.Logs
+	control.Logs
 	// Publish starts records on their way to every group of the topic. It returns
 	// the write of each, or an error if it sent none.
 	Publish(ctx context.Context, topic string, records []envelope.Record) ([]Write, error)
@@ -46,6 +49,10 @@ func (w FinishedWrite) Failed() bool { return w.Err != nil }
 
 // Group is a group from its creation to its deletion. A later one of its name is another.
 type Group interface {
+	// ID is the group's key in the control logs. No other group of the namespace has it, even later.
+	ID() string
+	// Declare makes all that the group needs to collect what comes due. Join does that too.
+	Declare(ctx context.Context) error
 	// Address is the envelope's Group in the records for this group alone.
 	Address() string
 	// Send starts records on their way to this group. Its results are as for Publish.

@@ -58,11 +58,12 @@ func (n Names) direct() string    { return n.of("direct") }
 func (n Names) delayed() string   { return n.of("delayed") }
 
 // Exchanges that route nothing, and serve as flags.
-func (n Names) format() string      { return n.of("format") }
-func (n Names) baseReady() string   { return n.of("format", formatVersion) }
-func (n Names) ladderReady() string { return n.of("ladder") }
-func (n Names) relayReady() string  { return n.of("relay") }
-func (n Names) bulkReady() string   { return n.of("bulk") }
+func (n Names) format() string       { return n.of("format") }
+func (n Names) baseReady() string    { return n.of("format", formatVersion) }
+func (n Names) ladderReady() string  { return n.of("ladder") }
+func (n Names) relayReady() string   { return n.of("relay") }
+func (n Names) bulkReady() string    { return n.of("bulk") }
+func (n Names) controlReady() string { return n.of("control") }
 
 // Exclusive queues: one for the probes of Stats, and locks on another queue.
 func (n Names) probe(id string) string     { return n.of("probe", id) }

@@ -148,7 +148,8 @@ func (ns *Namespace) ensureMarks(ctx context.Context, conn *amqpconn.Conn) error
 	})
 }
 
-// DeclareGroupsStream restores the list of groups, empty, after it was deleted.
-func (ns *Namespace) DeclareGroupsStream(ctx context.Context, conn *amqpconn.Conn) error {
+// RestoreGroupsStream declares the list of groups again, empty, after it was deleted.
+func (ns *Namespace) RestoreGroupsStream(ctx context.Context, conn *amqpconn.Conn) error {
+	ns.Logger.Error("the list of groups was deleted, with their pauses; each group is listed again when one of its consumers starts", "stream", ns.Groups())
 	return ns.declare(ctx, conn, (*declarer).groupsStream)
 }

@@ -74,6 +74,8 @@ func (ns *Namespace) Remove(ctx context.Context, used driver.Usage) error {
 		for tier := range marks.Tiers {
 			d.deleteQueues(d.Marks(tier), d.Packs(tier))
 		}
+		d.deleteExchanges(d.controlReady())
+		d.deleteQueues(d.controlStreams()...)
 		d.deleteQueues(d.Groups(), d.discard(), d.sink(), d.Aside())
 		d.deleteExchanges(d.due(), d.ungrouped(), d.unrouted(), d.direct(), d.format())
 	})

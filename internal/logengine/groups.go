@@ -1,0 +1,109 @@
+package logengine
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/anydelay/anydelay/delay/driver"
+)
+
+var _ interface {
+	driver.GroupCreator
+	driver.Pauser
+	driver.RateKeeper
+	driver.StartKeeper
+	driver.Pinger
+} = (*Backend)(nil)
+
+// CreateGroup implements [driver.GroupCreator].
+func (b *Backend) CreateGroup(ctx context.Context, topic, name string) error {
+	g, err := EnsureGroup(ctx, b.transport, topic, name)
+	if err != nil {
+		return err
+	}
+	return g.Declare(ctx)
+}
+
+// SetPaused implements [driver.Pauser].
+func (b *Backend) SetPaused(ctx context.Context, topic, name string, paused bool) error {
+	g, err := findGroup(ctx, b.transport, topic, name)
+	if err != nil {
+		return err
+	}
+	return b.pauses.Set(ctx, g.ID(), paused)
+}
+
+// Reserve implements [driver.RateKeeper].
+func (b *Backend) Reserve(ctx context.Context, topic, name string, r driver.Reservation) (time.Time, error) {
+	id, err := b.groupID(ctx, topic, name)
+	if err != nil {
+		return time.Time{}, err
+	}
+	return b.rates.Reserve(ctx, id, r)
+}
+
+// SaveStarts implements [driver.StartKeeper].
+func (b *Backend) SaveStarts(ctx context.Context, topic, name, consumer string, entry []byte) error {
+	id, err := b.groupID(ctx, topic, name)
+	if err != nil {
+		return err
+	}
+	return b.starts.Save(ctx, id, consumer, entry)
+}
+
+// LoadStarts implements [driver.StartKeeper].
+func (b *Backend) LoadStarts(ctx context.Context, topic, name string) (map[string][]byte, error) {
+	id, err := b.groupID(ctx, topic, name)
+	if err != nil {
+		return nil, err
+	}
+	return b.starts.Load(ctx, id)
+}
+
+// groupID asks the broker only if the client has no consumer in the group.
+func (b *Backend) groupID(ctx context.Context, topic, name string) (string, error) {
+	if g := b.joined.find(groupName{topic, name}); g != nil {
+		return g.ID(), nil
+	}
+	g, err := findGroup(ctx, b.transport, topic, name)
+	if err != nil {
+		return "", err
+	}
+	return g.ID(), nil
+}
+
+type groupName struct{ topic, name string }
+
+// joinedGroups is a client's open receivers.
+type joinedGroups struct {
+	mu        sync.Mutex
+	receivers map[groupName][]Receiver
+}
+
+func (j *joinedGroups) add(name groupName, r Receiver) (remove func()) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.receivers == nil {
+		j.receivers = map[groupName][]Receiver{}
+	}
+	j.receivers[name] = append(j.receivers[name], r)
+	return func() {
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		if j.receivers[name] = slices.DeleteFunc(j.receivers[name], func(other Receiver) bool { return other == r }); len(j.receivers[name]) == 0 {
+			delete(j.receivers, name)
+		}
+	}
+}
+
+// find returns the group of the latest receiver with that name, or nil.
+func (j *joinedGroups) find(name groupName) Group {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if receivers := j.receivers[name]; len(receivers) > 0 {
+		return receivers[len(receivers)-1].Group()
+	}
+	return nil
+}
