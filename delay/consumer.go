@@ -8,6 +8,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/concur"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 )
 
 var (
@@ -75,8 +76,8 @@ func newConsumer(ctx context.Context, sub driver.Subscription, r *runner) *consu
 	c := &consumer{
 		runner: r, sub: sub, handlerCtx: context.WithoutCancel(ctx),
 		wakeFetcher: concur.NewSignal(), wakeRenewer: concur.NewSignal(), wakeSettler: concur.NewSignal(), workerExited: concur.NewSignal(),
-		window:      window{slots: r.concurrency, running: map[*trackedClaim]struct{}{}},
-		cancelFetch: func() {}, wakeReserver: concur.NewSignal(), crashes: newCrashFinder(r.startKeeper, r.consumeConfig),
+		window:      window{slots: r.concurrency, process: handling.ProcessOf(ctx), running: map[*trackedClaim]struct{}{}},
+		cancelFetch: func() {}, wakeReserver: concur.NewSignal(), crashes: newCrashFinder(ctx, r.startKeeper, r.consumeConfig),
 	}
 	if c.window.screens = c.crashes != nil; r.rate != nil {
 		c.window.permits = &permits{rate: *r.rate}

@@ -3,11 +3,14 @@ package delay
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/concur"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 )
 
 const (
@@ -29,7 +32,7 @@ const (
 // The consumer's mu guards the fields from listed to alone.
 type crashFinder struct {
 	keeper     driver.StartKeeper
-	name       string // of this consumer's entry
+	name       string // of this consumer's entry; it begins with the process's
 	maxCrashes int
 
 	wakeScreener, wakeIsolator concur.Signal
@@ -52,13 +55,13 @@ type match struct {
 }
 
 // newCrashFinder returns nil if crashes are not to be counted, or cannot be.
-func newCrashFinder(keeper driver.StartKeeper, config consumeConfig) *crashFinder {
+func newCrashFinder(ctx context.Context, keeper driver.StartKeeper, config consumeConfig) *crashFinder {
 	limit, counted := config.crashLimit()
 	if keeper == nil || !counted {
 		return nil
 	}
 	return &crashFinder{
-		keeper: keeper, name: newConsumerName(), maxCrashes: limit,
+		keeper: keeper, name: handling.ProcessOf(ctx).Name + "-" + rand.Text()[:8], maxCrashes: limit,
 		wakeScreener: concur.NewSignal(), wakeIsolator: concur.NewSignal(), saving: concur.NewSemaphore(1),
 		listed: map[*trackedClaim]attemptKey{},
 	}
@@ -206,7 +209,7 @@ func (c *consumer) gatherEvidence(ctx context.Context, claims []*trackedClaim) (
 		if earlier, ok := f.matches[consumer]; ok && bytes.Equal(earlier.entry, encoded) {
 			matches[consumer] = earlier
 		}
-		if isOfThisProcess(consumer) {
+		if strings.HasPrefix(consumer, c.window.process.Name) {
 			continue
 		}
 		entry, err := decodeStartEntry(encoded)

@@ -38,8 +38,8 @@ func (c *consumer) runUntilDrained() error {
 	var stopReporting context.CancelFunc
 	c.reporting, stopReporting = context.WithCancel(c.handlerCtx)
 	defer stopReporting()
-	process.consumers.Store(c, nil)
-	defer process.consumers.Delete(c)
+	c.window.process.Consumers.Store(c, nil)
+	defer c.window.process.Consumers.Delete(c)
 	c.readiness.setJoined(true)
 
 	var starters, others sync.WaitGroup

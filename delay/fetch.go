@@ -20,7 +20,7 @@ func (c *consumer) fetchLoop() {
 	retrier := c.newRetrier("fetch")
 	paused := false
 	for c.active.Err() == nil {
-		if process.isolating.Load() {
+		if c.window.process.Isolating.Load() {
 			concur.Sleep(c.active, scanInterval)
 			continue
 		}

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/anydelay/anydelay/internal/shared/concur"
@@ -32,18 +30,10 @@ type suspect struct {
 	finished chan struct{} // closed when its run has an outcome
 }
 
-// process has every consumer of every client, since one message's crash ends them all.
-var process struct {
-	consumers sync.Map // the keys are *consumer
-	// isolating is set while one consumer runs suspects. No other handler starts, and the
-	// consumers notice its end at their next scan. Each reads it under its own mu.
-	isolating atomic.Bool
-}
-
 // keptWaiting reports whether suspects have kept this consumer's claims from starting for so
 // long that another process should have them. It needs mu.
 func (c *consumer) keptWaiting(now time.Time) bool {
-	if !process.isolating.Load() {
+	if !c.window.process.Isolating.Load() {
 		c.isolatingSince = time.Time{}
 		return false
 	}
@@ -54,12 +44,12 @@ func (c *consumer) keptWaiting(now time.Time) bool {
 }
 
 // anyConsumer reports whether test is true of any consumer of the process. It calls test with that consumer's mu.
-func anyConsumer(test func(*consumer) bool) (found bool) {
-	process.consumers.Range(func(key, _ any) bool {
-		c := key.(*consumer)
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		found = test(c)
+func (c *consumer) anyConsumer(test func(*consumer) bool) (found bool) {
+	c.window.process.Consumers.Range(func(key, _ any) bool {
+		other := key.(*consumer)
+		other.mu.Lock()
+		defer other.mu.Unlock()
+		found = test(other)
 		return !found
 	})
 	return found
@@ -75,7 +65,8 @@ func pollUntil(ctx context.Context, limit time.Duration, done func() bool) bool 
 	return true
 }
 
-// isolateLoop runs the suspects, one at a time, until the consumer is no longer active.
+// isolateLoop runs the suspects, one at a time, until the consumer is no longer active. Consumers read Isolating
+// under their own mu, so awaitQuiet sees every handler that starts despite it. They notice its end at their next scan.
 func (c *consumer) isolateLoop() {
 	for {
 		select {
@@ -83,7 +74,7 @@ func (c *consumer) isolateLoop() {
 		case <-c.active.Done():
 			return
 		}
-		if !process.isolating.CompareAndSwap(false, true) {
+		if !c.window.process.Isolating.CompareAndSwap(false, true) {
 			concur.Sleep(c.active, scanInterval)
 			c.crashes.wakeIsolator.Raise()
 			continue
@@ -92,7 +83,7 @@ func (c *consumer) isolateLoop() {
 		for tc != nil && c.runAlone(tc) {
 			tc = c.nextSuspect()
 		}
-		process.isolating.Store(false)
+		c.window.process.Isolating.Store(false)
 		if tc != nil {
 			concur.Sleep(c.active, time.Second) // the other handlers' turn
 			c.crashes.wakeIsolator.Raise()
@@ -180,12 +171,12 @@ func (c *consumer) runAlone(tc *trackedClaim) bool {
 // awaitQuiet waits for the process's handlers to return, and then for the broker to have their outcomes.
 func (c *consumer) awaitQuiet() bool {
 	pollUntil(c.active, bystanderAge, func() bool {
-		return !anyConsumer(func(other *consumer) bool {
+		return !c.anyConsumer(func(other *consumer) bool {
 			return len(other.window.running) > 0 && time.Since(other.window.lastStart) < bystanderAge
 		})
 	})
 	pollUntil(c.active, maxFlushTime, func() bool {
-		return !anyConsumer(func(other *consumer) bool { return other.window.settling() })
+		return !c.anyConsumer(func(other *consumer) bool { return other.window.settling() })
 	})
 	return c.active.Err() == nil
 }

@@ -56,7 +56,11 @@ func (c *consumer) logStalls() {
 		c.logger.Error("a handler ignores its timeout, and keeps its slot until it returns", append(describe(overdue), "timeout", c.handlerTimeout)...)
 	}
 	if slow.handlers > 0 {
-		c.logger.Warn("a handler is running far longer than usual", append(describe(slow), "usual", usual)...)
+		var usually any = usual
+		if usual == 0 {
+			usually = "unknown"
+		}
+		c.logger.Warn("a handler is running far longer than usual", append(describe(slow), "usual", usually)...)
 	}
 	if reports > 0 && reportTime >= firstSlowTime {
 		c.rarely.Warn("OnDead has not returned; consuming stops if too many dead letters wait for it", "running", reportTime.Round(time.Second), "waiting", reports)

@@ -1,14 +1,9 @@
 package delay
 
 import (
-	"crypto/rand"
 	"encoding/binary"
 	"hash/fnv"
 	"slices"
-	"strconv"
-	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
@@ -25,17 +20,6 @@ const (
 
 // maxListed keeps an entry within the size that a [driver.StartKeeper] takes.
 const maxListed = 1000
-
-var (
-	processName    = sync.OnceValue(func() string { return rand.Text()[:16] })
-	consumerNumber atomic.Int64
-)
-
-func newConsumerName() string {
-	return processName() + "-" + strconv.FormatInt(consumerNumber.Add(1), 10)
-}
-
-func isOfThisProcess(consumer string) bool { return strings.HasPrefix(consumer, processName()+"-") }
 
 // attemptKey stands for one attempt at one version of a message. A retry, redrive or replacement has another.
 type attemptKey uint64

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 )
 
 const (
@@ -68,6 +69,7 @@ func (tc *trackedClaim) age(now time.Time) time.Duration {
 // A redelivered claim is unscreened before it is ready, and may become a suspect instead: see crashFinder.
 type window struct {
 	slots   int
+	process *handling.Process
 	permits *permits // nil without a Rate
 	screens bool     // whether crashes are counted
 
@@ -124,7 +126,7 @@ func (w *window) needsRenewal(now time.Time) bool {
 // startable returns how many ready claims could start now, if there were slots for them.
 func (w *window) startable(now time.Time) int {
 	switch {
-	case w.needsRenewal(now) || process.isolating.Load():
+	case w.needsRenewal(now) || w.process.Isolating.Load():
 		return 0
 	case w.permits != nil:
 		return min(len(w.ready), w.permits.usable(now))
