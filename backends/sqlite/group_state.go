@@ -40,8 +40,10 @@ func (b *backend) SetPaused(ctx context.Context, topicName, groupName string, pa
 func (b *backend) Reserve(ctx context.Context, topicName, groupName string, r driver.Reservation) (start time.Time, err error) {
 	err = b.writeGroup(ctx, topicName, groupName, func(c *conn, t topic, g group) error {
 		last, err := c.first(selectReservation, t.key, g.key)
-		if start = r.From; last != nil && last.int(0) > start.UnixMicro() {
-			start = time.UnixMicro(last.int(0))
+		if start = r.From; last != nil {
+			if end := time.UnixMicro(last.int(0)); end.After(start) && (r.StaleAfter.IsZero() || !end.After(r.StaleAfter)) {
+				start = end
+			}
 		}
 		if err != nil || start.After(r.Latest) {
 			return err

@@ -61,6 +61,24 @@ func TestReservationsOfTwoProcessesFollowEachOther(t *testing.T) {
 	}
 }
 
+func TestStaleReservationIsReplaced(t *testing.T) {
+	t.Parallel()
+	b, from := open(t, tempPath(t), Config{}), fixtureTime
+	check(t, b.CreateGroup(t.Context(), "topic", "group"))
+	for i, c := range []struct{ span, staleAfter, wantWait time.Duration }{
+		{time.Hour, time.Hour, 0},
+		{time.Second, time.Hour, time.Hour},
+		{time.Second, time.Minute, 0},
+		{time.Second, time.Minute, time.Second},
+	} {
+		start, err := b.Reserve(t.Context(), "topic", "group",
+			driver.Reservation{From: from, Latest: from, Span: c.span, StaleAfter: from.Add(c.staleAfter)})
+		if start.Sub(from) != c.wantWait || err != nil {
+			t.Errorf("call %d waits %v, want %v: %v", i, start.Sub(from), c.wantWait, err)
+		}
+	}
+}
+
 func TestStartsAreReplacedDeletedAndExpire(t *testing.T) {
 	t.Parallel()
 	b := open(t, tempPath(t), Config{})
