@@ -7,10 +7,10 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
-// A copy is the payload of a delivery that has no row in anydelay_messages, where every group
-// whose cursor is behind it would take it. It belongs to one group, and is deleted with its delivery.
+// A copy is the payload of a message that only one group may see, and is deleted with that group's
+// delivery. It cannot be in anydelay_messages, where every group whose cursor is behind would take it.
 //
-// A copy begins as a dead letter. Redrive flags it, so that replacing a timer need look only at
+// A copy begins as a dead letter. Redrive flags it, so that replacing a timer looks only at
 // the flagged ones, however many dead letters the timer has.
 const (
 	// deliveryPayload is the payload of the delivery d.

@@ -169,7 +169,7 @@ const redeliveredFlag = 1
 
 // attemptState encodes what a delivery's next claim must know: a byte of flags and the note, or NULL
 // if there is nothing. It is stored in failed_at, which the first release reads only from dead letters and
-// resets when it buries, redrives or replaces. Unlike a row in an added table, it so cannot outlive its delivery.
+// resets when it buries, redrives or replaces. A row in an added table could outlive its delivery.
 func attemptState(note []byte, redelivered bool) any {
 	switch {
 	case redelivered:

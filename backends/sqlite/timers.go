@@ -9,9 +9,9 @@ import (
 )
 
 // A timer's current version is an ordinary message, to which its row in anydelay_timers points.
-// The row is deleted with the message. The way back from a message to its timer is the name in the
-// payload, since an index by ID would cost each replacement two more pages. Any other version exists
-// only as a group's copy: a dead letter, or one that was redriven.
+// The row is deleted with the message, whose payload has the timer's name: an index by ID would cost
+// each replacement two more pages. Any other version exists only as a group's copy: a dead letter,
+// or one that was redriven.
 const (
 	selectVersion    = "SELECT id FROM anydelay_timers WHERE topic = ? AND timer = ?"
 	upsertTimer      = "INSERT OR FAIL INTO anydelay_timers VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET id = excluded.id"
@@ -73,6 +73,7 @@ func (t topic) setTimer(c *conn, record *driver.Record) (stored bool, err error)
 		return false, err
 	}
 	if t.anyPassed(old) {
+		// The dead letters stay, and so need the payload.
 		if err := c.exec(deleteUnlessDead, t.key, old); err != nil {
 			return false, err
 		}

@@ -14,7 +14,7 @@ type topic struct {
 	name   string
 	groups []group
 
-	// These spare a topic without timers their queries.
+	// Without timers or copies, the queries on those tables are skipped.
 	hasTimers, hasCopies bool
 }
 
@@ -97,8 +97,8 @@ const deleteUnowed = `
 	DELETE FROM anydelay_messages WHERE topic = ?1 AND id = ?2
 	AND NOT EXISTS (SELECT 1 FROM anydelay_deliveries WHERE topic = ?1 AND id = ?2)`
 
-// cleanUp follows the end of g's share in a message, which may be a timer's version. It deletes
-// the group's copy, and the message if none of the topic's groups is owed it any more.
+// cleanUp is called once g is no longer owed a message. It deletes the group's copy and, if no
+// other group is owed the message, the message and its timer's row.
 func (t topic) cleanUp(c *conn, g group, id []byte, timer driver.ID) error {
 	if t.hasCopies {
 		if err := c.exec(deleteCopy, t.key, id, g.key); err != nil {
