@@ -232,6 +232,11 @@ func TestOffsetsOutliveTheBrokersRetention(t *testing.T) {
 	stop := a.consume(a.topic, in.handle)
 	in.awaitOnce(a.publish(series(5, 0, 0)...)...)
 	stop()
+	paused, pausedIn := s.newApp("partitions", "1"), newInbox(t)
+	stop = paused.consume(paused.topic, pausedIn.handle)
+	pausedIn.awaitOnce(paused.publish(series(5, 0, 0)...)...)
+	must(t, paused.Pause(t.Context(), paused.topic, "default"))
+	waiting := paused.publish(series(5, 0, 0)...)
 
 	// An ordinary commit, made later, shows when the broker has expired what it can.
 	ready := wire.Partition{Topic: a.transport.names.ready(a.topic)}
@@ -246,4 +251,9 @@ func TestOffsetsOutliveTheBrokersRetention(t *testing.T) {
 	})
 	a.consume(a.topic, in.handle)
 	in.awaitOnce(a.publish(delay.After(0, nil))...)
+
+	stop()
+	must(t, paused.Resume(t.Context(), paused.topic, "default"))
+	paused.consume(paused.topic, pausedIn.handle)
+	pausedIn.awaitOnce(waiting...)
 }

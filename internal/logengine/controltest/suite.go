@@ -4,8 +4,8 @@ package controltest
 
 import (
 	"bufio"
+	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +13,8 @@ import (
 	"os"
 	"os/exec"
 	"strconv"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -31,34 +33,44 @@ const (
 // Broker is what the cases run on.
 type Broker struct {
 	URL string
+	// CutURL reaches the same namespace through a link that Cut breaks and Restore mends.
+	CutURL       string
+	Cut, Restore func() error
+	// Delete deletes the namespace's topic or stream that has a word as its name.
+	Delete func(word string) error
 	// CountsReleases says that what one consumer releases is redelivered for the others.
 	CountsReleases bool
 	// Exclusive says that a consumer which holds nothing can still keep records from the others.
 	Exclusive bool
 }
 
-// Run runs every case in one namespace, each on a topic of its own. The test binary must call [ServeChild].
+// Run runs every case in a new namespace, each on a topic of its own. The test binary must call [ServeChild].
 // It returns the topics and groups that the cases use.
 func Run(t *testing.T, broker Broker) (used driver.Usage) {
 	used.Groups = []string{group}
+	start := func(t *testing.T, topic string, run func(*fixture)) {
+		ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
+		defer cancel()
+		run(&fixture{T: t, Broker: broker, ctx: ctx, topic: topic})
+	}
+	used.Topics = []string{"deleted"}
+	t.Run("DeletedLogs", func(t *testing.T) { start(t, "deleted", deletedLogs) }) // before the others, which it would harm
 	for name, run := range map[string]func(*fixture){
 		"CreatedGroupCollects":         createdGroupCollects,
 		"UnknownGroup":                 unknownGroup,
 		"PauseReachesEveryConsumer":    pauseReachesEveryConsumer,
 		"RacingPausesAgree":            racingPausesAgree,
 		"ReservationsNeverOverlap":     reservationsNeverOverlap,
+		"Outage":                       outage,
 		"StartEntries":                 startEntries,
 		"DeletedGroupLeavesNothing":    deletedGroupLeavesNothing,
 		"RedeliveredOutlastsRestarts":  redeliveredOutlastsRestarts,
 		"ReleasesAloneAreNoRedelivery": releasesAloneAreNoRedelivery,
 	} {
-		topic := rand.Text()[:12]
-		used.Topics = append(used.Topics, topic)
+		used.Topics = append(used.Topics, name)
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
-			defer cancel()
-			run(&fixture{T: t, Broker: broker, ctx: ctx, topic: topic})
+			start(t, name, run)
 		})
 	}
 	return used
@@ -78,6 +90,37 @@ type fixture struct {
 	Broker
 	ctx   context.Context
 	topic string
+
+	mu     sync.Mutex
+	logged strings.Builder
+}
+
+// Write takes a line of the clients' log.
+func (f *fixture) Write(line []byte) (int, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.logged.Write(line)
+	return f.Output().Write(line)
+}
+
+func (f *fixture) wantLogged(words string) {
+	f.Helper()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !strings.Contains(f.logged.String(), words) {
+		f.Errorf("no client logged %q", words)
+	}
+}
+
+// retry repeats a call until it succeeds, as the core would.
+func (f *fixture) retry(call func() error) {
+	f.Helper()
+	for err := call(); err != nil; err = call() {
+		if f.ctx.Err() != nil || errors.Is(err, driver.ErrRefused) {
+			f.Fatal(err)
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
 }
 
 func (f *fixture) must(err error) {
@@ -90,7 +133,12 @@ func (f *fixture) must(err error) {
 // open returns another client.
 func (f *fixture) open() backend {
 	f.Helper()
-	b, err := driver.Open(f.ctx, f.URL, slog.New(slog.NewTextHandler(f.Output(), nil)))
+	return f.openAt(f.URL)
+}
+
+func (f *fixture) openAt(url string) backend {
+	f.Helper()
+	b, err := driver.Open(f.ctx, url, slog.New(slog.NewTextHandler(f, nil)))
 	f.must(err)
 	f.Cleanup(func() { f.must(b.Close()) })
 	return b.(backend)
@@ -170,18 +218,20 @@ func (c *consumer) settle(claims []*driver.Claim, action driver.Action) {
 }
 
 // isPaused needs a record to be waiting.
-func (c *consumer) isPaused() bool {
+func (c *consumer) isPaused() (paused bool) {
 	c.f.Helper()
-	for {
+	c.f.retry(func() error {
 		claims, err := c.Fetch(c.f.ctx, driver.Limit{Records: 1, Bytes: 1 << 20})
-		if errors.Is(err, driver.ErrPaused) && len(claims) == 0 {
-			return true
+		if paused = errors.Is(err, driver.ErrPaused); len(claims) == 0 && !paused {
+			return cmp.Or(err, errors.New("no claim came"))
 		}
-		if c.f.must(err); len(claims) > 0 {
-			c.settle(claims, driver.Release)
-			return false
+		c.settle(claims, driver.Release)
+		if len(claims) > 0 && claims[0].Checked.IsZero() {
+			return errors.New("the claim was not checked")
 		}
-	}
+		return nil
+	})
+	return paused
 }
 
 // holdAndDie kills a process once it holds that many claims.
