@@ -19,6 +19,7 @@ import (
 // flaws are the places where a modelBroker can be made to go wrong. Each may be nil.
 type flaws struct {
 	degradedFlaws
+	optionalFlaws
 	namespace, topic, group func(name string) string
 
 	put       func(b driver.Backend, topic string, records []driver.Record) []driver.Record
@@ -81,6 +82,7 @@ type modelBroker struct {
 	choked      atomic.Bool
 	stored      []func() // each forgets one Put
 	handled     []handledRecord
+	orphans     sync.Map // the keys are the attempts that killed consumers had fetched
 }
 
 type handledRecord struct {
@@ -133,11 +135,15 @@ func (b *modelBroker) harness() Harness {
 	h := Harness{
 		Open: func(ctx context.Context, c Config) (driver.Backend, error) {
 			connection := b.open(c)
+			if b.lacksOptional {
+				return struct{ driver.Backend }{connection}, connection.reach(ctx)
+			}
 			return connection, connection.reach(ctx)
 		},
-		URL:   func(c Config) string { return "memory:?namespace=" + apply(b.namespace, c.Namespace) },
-		Relay: func(string) *exec.Cmd { panic("the model launches its own relays") },
-		Kill:  b.fault(away, b.forgets), Stop: b.fault(away, b.forgets),
+		RequireOptional: !b.lacksOptional || b.requiresOptional,
+		URL:             func(c Config) string { return "memory:?namespace=" + apply(b.namespace, c.Namespace) },
+		Relay:           func(string) *exec.Cmd { panic("the model launches its own relays") },
+		Kill:            b.fault(away, b.forgets), Stop: b.fault(away, b.forgets),
 		Cut: b.fault(away, false), Slow: b.fault(slow, false), Silence: b.fault(silent, false),
 		Litter: tamper, DeleteDestination: tamper,
 	}
@@ -263,7 +269,7 @@ func (c *modelConnection) Subscribe(ctx context.Context, topic, group string) (d
 		c.broker.subscribe(c.Backend, topic, group)
 	}
 	s, err := c.Backend.Subscribe(ctx, topic, group)
-	return &modelSubscription{Subscription: s, connection: c, topic: topic}, err
+	return &modelSubscription{Subscription: s, connection: c, topic: topic, group: group}, err
 }
 
 func (c *modelConnection) Stats(ctx context.Context, topic string) (driver.Stats, error) {
@@ -311,9 +317,9 @@ func (c *modelConnection) Close() error {
 
 type modelSubscription struct {
 	driver.Subscription
-	connection *modelConnection
-	topic      string
-	fetched    []*driver.Claim
+	connection   *modelConnection
+	topic, group string
+	fetched      []*driver.Claim
 }
 
 func (s *modelSubscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver.Claim, error) {
@@ -332,7 +338,11 @@ func (s *modelSubscription) Fetch(ctx context.Context, limit driver.Limit) ([]*d
 	// It returns now and then, to notice an outage.
 	brief, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	claims, _ := s.Subscription.Fetch(brief, limit) // only the context can fail it
+	claims, err := s.Subscription.Fetch(brief, limit)
+	if errors.Is(err, driver.ErrPaused) { // otherwise only the context can fail it
+		return nil, err
+	}
+	s.markRedelivered(claims)
 	if fetched := s.connection.broker.fetched; fetched != nil && len(claims) > 0 {
 		fetched(claims)
 	}
@@ -348,7 +358,9 @@ func (s *modelSubscription) Close(ctx context.Context) error {
 			_ = s.Subscription.Settle(ctx, []driver.Outcome{{Claim: s.fetched[i], Action: driver.Done}}) // memory does not fail
 		}
 	}
-	if s.connection.killedAt.Load() == nil {
+	if s.connection.killedAt.Load() != nil {
+		s.orphanClaims()
+	} else {
 		s.connection.broker.happened(consumerLeft)
 	}
 	return s.Subscription.Close(ctx)

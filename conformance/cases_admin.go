@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
@@ -24,6 +25,7 @@ var adminCases = []testCase{
 	{"RedriveAndDiscard", redriveAndDiscard, short},
 	{"ManyDeadLetters", manyDeadLetters, noSlot},
 	{"NoSuchGroup", noSuchGroup, short},
+	{"Ping", ping, short},
 }
 
 func messageLimits(c *check) {
@@ -56,6 +58,9 @@ func messageLimits(c *check) {
 		{"the largest duration", "due", delay.After(math.MaxInt64, nil)},
 		{"the year 9999", "due", delay.At(time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC), nil)},
 		{"a name and a split second", "second", delay.Named("n", now.Truncate(time.Second).Add(time.Millisecond), nil)},
+		{"a timer with no name", "timer", delay.Timer("", now, nil)},
+		{"a long timer name", "timer", delay.Timer(strings.Repeat("n", limits.TimerBytes+1), now, nil)},
+		{"a timer name that is not UTF-8", "timer", delay.Timer("\xff", now, nil)},
 	} {
 		// None of the seven before it may arrive.
 		err := t.client.Publish(c.ctx, t.name, append(dueNow("beside "+bad.what, 7), bad.message)...)
@@ -87,11 +92,16 @@ func nameLimits(c *check) {
 		refused(fmt.Sprintf("Consume in group %q", name), t.client.Consume(ctx, t.name, succeed, delay.Group(name)))
 		_, err := t.client.Stats(ctx, name)
 		refused(fmt.Sprintf("Stats of topic %q", name), err)
+		refused(fmt.Sprintf("CreateGroup of %q", name), t.client.CreateGroup(ctx, t.name, name))
+		refused(fmt.Sprintf("Pause of group %q", name), t.client.Pause(ctx, t.name, name))
+		refused(fmt.Sprintf("Resume of group %q", name), t.client.Resume(ctx, t.name, name))
 		for call, err := range groupCalls(ctx, t.client, t.name, name) {
 			refused(fmt.Sprintf("%s in group %q", call, name), err)
 		}
 	}
 	refused("Consume with no attempts", t.client.Consume(ctx, t.name, succeed, delay.MaxAttempts(0)))
+	refused("Consume with no crashes", t.client.Consume(ctx, t.name, succeed, delay.MaxCrashes(0)))
+	refused("Consume at a rate of none", t.client.Consume(ctx, t.name, succeed, delay.Rate(0, time.Second)))
 }
 
 func namespaceLimits(c *check) {
@@ -143,6 +153,12 @@ func noSuchGroup(c *check) {
 	present.await()
 	absent.checkAbsent()
 	t.awaitStats(func(s delay.Stats) error { return hasGroups(s, present.name) })
+}
+
+// ping has only a broker that is up. Recover/CallsReturnByTheirDeadline has one that is away.
+func ping(c *check) {
+	needsOptional[driver.Pinger](c)
+	c.mustEventually("Ping", c.client(0).Ping) // which itself makes only one try
 }
 
 func hasGroups(s delay.Stats, sortedNames ...string) error {

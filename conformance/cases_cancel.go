@@ -40,7 +40,7 @@ func (g *group) checkCancelled(f *findings, returned time.Time, msgs ...delay.Me
 	for _, m := range msgs {
 		for _, call := range g.callsOf(m.ID) {
 			if g.c.afterCancel(call.Began, returned) {
-				f.add(unwanted, m.ID, "%.40q began %v after Cancel returned", m.Body, call.Began.Sub(returned))
+				f.add(unwanted, m.ID, "%.40q began %v after it was withdrawn", m.Body, call.Began.Sub(returned))
 			}
 		}
 	}

@@ -71,7 +71,7 @@ func consumerKilled(c *check) {
 	c.needs("URL", c.harness.URL != nil)
 	t := c.newTopic()
 	g := t.group("g")
-	victim := g.startChild(Config{Namespace: c.namespace}, 20)
+	victim := g.startChild(Config{Namespace: c.namespace}, task{HangAfter: 20})
 	defer c.kill(victim.process)
 	c.awaitJoined(victim.consumer, g.start(working(50*time.Millisecond)))
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 )
 
 var groupsCases = []testCase{
@@ -21,6 +22,8 @@ var groupsCases = []testCase{
 	{"DeletedGroupsRetriesEndWithIt", deletedGroupsRetriesEndWithIt, noSlot},
 	{"JoinerGetsAFairShare", joinerGetsAFairShare, noSlot},
 	{"DefaultGroup", defaultGroup, 0},
+	{"CreateGroup", createGroup, short | noSlot},
+	{"OnReady", onReady, 0},
 }
 
 var noDuplicatesCases = []testCase{
@@ -221,6 +224,29 @@ func defaultGroup(c *check) {
 	g.startOn(context.Background(), withoutOptions{t.client}, succeed)
 }
 
+func createGroup(c *check) {
+	needsOptional[driver.GroupCreator](c)
+	t := c.newTopic()
+	first, second := t.group("first"), t.via(c.client(1)).group("second")
+	first.expect(once, t.publish(dueNow("kept for the first group", 10)...)...)
+	first.createEmpty()
+	time.Sleep(groupMargin)
+	second.createEmpty()
+	t.awaitStats(func(s delay.Stats) error { return hasGroups(s, first.name, second.name) })
+	second.awaitDead()
+
+	msgs := t.publish(series("with no consumer yet", 20, time.Now().Add(groupMargin), 0)...)
+	first.expect(once, msgs...)
+	second.expect(once, msgs...)
+	first.start(succeed)
+	first.await()
+	c.idle()
+	time.Sleep(groupMargin) // after which a group that began only now would not get them
+	first.createEmpty()
+	second.createEmpty()
+	second.start(succeed)
+}
+
 type withoutOptions struct{ client }
 
 func (w withoutOptions) Consume(ctx context.Context, topic string, h delay.Handler, _ ...delay.ConsumeOption) error {
@@ -321,7 +347,7 @@ func severalProcesses(c *check) {
 	t := c.newTopic()
 	g := t.group("g")
 	config := Config{Namespace: c.namespace}
-	c.awaitJoined(g.startChild(config, 0).consumer, g.startChild(config, 0).consumer)
+	c.awaitJoined(g.startChild(config, task{}).consumer, g.startChild(config, task{}).consumer)
 	publishers := []*publisher{t.startPublisherChild(config), t.startPublisherChild(config)}
 	for _, p := range publishers {
 		p.awaitAcknowledged(150)

@@ -3,10 +3,12 @@ package conformance
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
@@ -14,6 +16,8 @@ var isolationCases = []testCase{
 	{"Namespaces", isolatedNamespaces, noSlot},
 	{"Topics", isolatedTopics, short | noSlot},
 	{"Groups", isolatedGroups, noSlot},
+	{"Timers", isolatedTimers, noSlot},
+	{"Pauses", isolatedPauses, noSlot},
 }
 
 // checkIsolated publishes equal IDs on every topic, each with a body of its own, and
@@ -107,4 +111,72 @@ func isolatedGroups(c *check) {
 		}
 		g.expect(attempts(1, 2, 1), msgs[i])
 	}
+}
+
+// alikeGroups returns running groups whose names differ as little as possible: in their namespace, their
+// topic or, if sameTopic is set, also in their own name alone. The first is the one that the others resemble.
+func alikeGroups(c *check, sameTopic bool) []*group {
+	c.Helper()
+	name := c.newTopicName()
+	groups := []*group{c.topicOn(c.client(0), name+"a.b").group("a.b")}
+	for _, alike := range []string{"a_b", "A.b"} {
+		groups = append(groups, c.topicOn(c.client(0), name+alike).group("a.b"))
+		if sameTopic {
+			groups = append(groups, groups[0].topic.group(alike))
+		}
+	}
+	for _, namespace := range []string{c.timedNamespace, c.crashNamespace} {
+		groups = append(groups, c.topicOn(c.clientWith(Config{Namespace: namespace}, 0), name+"a.b").group("a.b"))
+	}
+	c.namespace = c.crashNamespace // whose relays other cases kill
+	consumers := make([]*consumer, len(groups))
+	for i, g := range groups {
+		consumers[i] = g.start(succeed)
+	}
+	c.awaitJoined(consumers...)
+	return groups
+}
+
+// isolatedTimers sets the same timers on every topic, and then cancels a different one on each.
+func isolatedTimers(c *check) {
+	needsOptional[driver.TimerKeeper](c)
+	groups := alikeGroups(c, false)
+	var topics []*topic
+	for _, g := range groups {
+		topics = append(topics, g.topic)
+	}
+	c.beforeDue(cancelMargin, func(due time.Time) {
+		for i, g := range groups {
+			set := g.topic.publish(timers("timer", len(groups), due, fmt.Sprint("topic ", i+1))...)
+			g.expect(atLeastOnce, slices.Delete(slices.Clone(set), i, i+1)...)
+			g.topic.cancelTimers(set[i].Timer)
+		}
+	}, topics...)
+}
+
+func isolatedPauses(c *check) {
+	needsOptional[driver.Pauser](c)
+	groups := alikeGroups(c, true)
+	paused, others := groups[0], groups[1:]
+	paused.pause()
+	time.Sleep(pauseMargin)
+	publish := func(label string) {
+		msgs := map[*topic][]delay.Message{}
+		for _, g := range groups {
+			if msgs[g.topic] == nil {
+				msgs[g.topic] = g.topic.publish(dueNow(label, 5)...)
+			}
+			g.expect(atLeastOnce, msgs[g.topic]...)
+		}
+		for _, g := range others {
+			g.await()
+		}
+	}
+	publish("beside a paused group")
+	for _, g := range others {
+		g.resume()
+	}
+	publish("after the others were resumed")
+	time.Sleep(extraListenTime)
+	paused.resume()
 }

@@ -10,12 +10,14 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 )
 
 var recoverCases = []testCase{
 	{"OneConsumeThroughThreeOutages", oneConsumeThroughThreeOutages, short | noSlot},
 	{"CallsReturnByTheirDeadline", callsReturnByTheirDeadline, short | noSlot},
 	{"ConsumeBeginsDuringAnOutage", consumeBeginsDuringAnOutage, noSlot},
+	{"OnReadyThroughOutages", onReadyThroughOutages, noSlot},
 	{"CutConnections", func(c *check) { underLoad(c, c.timeline.cut) }, noSlot},
 	{"SilentConnections", func(c *check) { underLoad(c, c.timeline.silence) }, noSlot},
 	{"SlowConnections", slowConnections, noSlot},
@@ -190,6 +192,12 @@ func callsReturnByTheirDeadline(c *check) {
 			_, err := t.client.Redrive(ctx, t.name, g.name, later().ID)
 			return err
 		},
+	}
+	if hasOptional[driver.Pinger](c) {
+		calls["Ping"] = t.client.Ping
+	}
+	if hasOptional[driver.Pauser](c) {
+		calls["Pause"] = func(ctx context.Context) error { return t.client.Pause(ctx, t.name, g.name) }
 	}
 	try := func(name string, allowed time.Duration) error {
 		ctx, cancel := context.WithTimeout(c.ctx, allowed)

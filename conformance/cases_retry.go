@@ -18,6 +18,9 @@ var retryCases = []testCase{
 	{"WaysToFail", waysToFail, 0},
 	{"HoldsUpNoOtherMessage", retryHoldsUpNoOtherMessage, 0},
 	{"OutlivesItsConsumer", retryOutlivesItsConsumer, 0},
+	{"HandlerTimeout", handlerTimeout, 0},
+	{"OnDead", onDead, 0},
+	{"DeliveryAt", deliveryAt, 0},
 }
 
 var intactCases = []testCase{

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"time"
 
@@ -49,7 +50,7 @@ func (c *check) clientWith(config Config, index int) client {
 	c.Helper()
 	shared, err := c.sharedClient(config, index)
 	c.must("Open", err)
-	return shared
+	return shared.client
 }
 
 // ownClient returns a new client, which the case may close.
@@ -58,7 +59,7 @@ func (c *check) ownClient(config Config) client {
 	if config.Namespace == "" {
 		config.Namespace = c.namespace
 	}
-	own, err := c.openClient(config)
+	own, _, err := c.openClient(config)
 	c.must("Open", err)
 	c.ownClients = append(c.ownClients, own)
 	return own
@@ -121,6 +122,19 @@ func (c *check) eventually(interval time.Duration, problem func() error) {
 		}
 		time.Sleep(interval + time.Since(began)/10)
 	}
+}
+
+// mustEventually repeats a call until it succeeds, as the core does with a driver's.
+func (c *check) mustEventually(what string, try func(context.Context) error) {
+	c.Helper()
+	ctx, cancel := c.call()
+	defer cancel()
+	c.eventually(100*time.Millisecond, func() error {
+		if err := try(ctx); err != nil {
+			return fmt.Errorf("%s: %w", what, err)
+		}
+		return nil
+	})
 }
 
 // receive waits for a signal from a handler.

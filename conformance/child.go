@@ -7,10 +7,11 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/anydelay/anydelay/delay"
 )
@@ -20,11 +21,17 @@ const childVariable = "ANYDELAY_CONFORMANCE_CHILD"
 
 // task is what a child process does until its standard input ends.
 type task struct {
-	URL, Topic string
+	URL string
+	// Topics has one for a publisher.
+	Topics []string
 	// Group is empty for a publisher.
 	Group string
 	// HangAfter, if positive, is the number of messages after which handlers hang.
 	HangAfter int64
+	// DiesOfPoison makes a message with the poisonHeader kill the process.
+	DiesOfPoison bool
+	// MaxCrashes and Rate, which is per ratePeriod, set those options if they are positive.
+	MaxCrashes, Rate int
 }
 
 // event is one line of a child's standard output. Sending is written before Publish is called, and Handled
@@ -33,7 +40,10 @@ type event struct {
 	Sending *delay.Message `json:",omitempty"`
 	Sent    *delay.ID      `json:",omitempty"`
 	Handled *call          `json:",omitempty"`
-	Hanging bool           `json:",omitempty"`
+	// Hanging is the change in the number of handlers that hang.
+	Hanging int64 `json:",omitempty"`
+	// Crashing is the message that is about to kill the process.
+	Crashing *delay.ID `json:",omitempty"`
 }
 
 // ServeChild returns at once, unless the suite started this process to act as a
@@ -74,68 +84,87 @@ func serveChild(encoded string) error {
 	}
 
 	logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	client, err := delay.Open(context.Background(), t.URL, delay.WithLogger(logger.With("child", os.Getpid())))
+	client, err := t.open(ctx, logger.With("child", os.Getpid()))
 	if err != nil {
 		return err
 	}
 	defer client.Close()
-	return t.perform(ctx, client, emit)
+	return t.perform(ctx, client, emit, killSelf)
 }
 
-func (t task) perform(ctx context.Context, client client, emit func(event)) error {
+// open connects to the broker. A task that crashes may be restarted in an outage, so it keeps trying.
+func (t task) open(ctx context.Context, logger *slog.Logger) (*delay.Client, error) {
+	for {
+		client, err := delay.Open(context.Background(), t.URL, delay.WithLogger(logger))
+		if err == nil || !t.DiesOfPoison || ctx.Err() != nil {
+			return client, err
+		}
+		logger.Warn("cannot open the broker yet", "error", err)
+		time.Sleep(time.Second / 2)
+	}
+}
+
+func killSelf() {
+	self, err := os.FindProcess(os.Getpid())
+	if err == nil {
+		err = self.Kill()
+	}
+	if err != nil {
+		panic(err) // which is a crash too
+	}
+}
+
+// perform does the task. die ends its process as kill -9 does.
+func (t task) perform(ctx context.Context, client client, emit func(event), die func()) error {
 	if t.Group == "" {
-		publishSteadily(ctx, client, t.Topic, emit)
+		publishSteadily(ctx, client, t.Topics[0], emit)
 		return nil
 	}
-	return client.Consume(ctx, t.Topic, t.handler(ctx, emit), delay.Group(t.Group), scriptedBackoff)
+	consumers, ctx := errgroup.WithContext(ctx)
+	handler := t.handler(ctx, emit, die)
+	for _, topic := range t.Topics {
+		consumers.Go(func() error { return client.Consume(ctx, topic, handler, append(t.options(), delay.Group(t.Group))...) })
+	}
+	return consumers.Wait()
 }
 
-func (t task) handler(consuming context.Context, emit func(event)) delay.Handler {
+func (t task) options() []delay.ConsumeOption {
+	opts := []delay.ConsumeOption{scriptedBackoff}
+	if t.MaxCrashes > 0 {
+		opts = append(opts, delay.MaxCrashes(t.MaxCrashes))
+	}
+	if t.Rate > 0 {
+		opts = append(opts, delay.Rate(t.Rate, ratePeriod))
+	}
+	return opts
+}
+
+func (t task) handler(consuming context.Context, emit func(event), die func()) delay.Handler {
 	var handled atomic.Int64
 	return func(ctx context.Context, d delay.Delivery) error {
 		c := call{Delivery: d, Began: time.Now()}
-		if d.Key == probeKey {
+		switch {
+		case d.Key == probeKey:
 			holdProbe(d)
-		} else if t.HangAfter > 0 && handled.Add(1) > t.HangAfter {
-			emit(event{Hanging: true})
+		case t.DiesOfPoison && d.Headers[poisonHeader] != "":
+			time.Sleep(scriptedDuration(d.Headers, slowHeader))
+			emit(event{Crashing: &d.ID})
+			die()
 			<-consuming.Done()
 			return consuming.Err()
+		case t.HangAfter > 0 && handled.Add(1) > t.HangAfter:
+			emit(event{Hanging: 1})
+			defer emit(event{Hanging: -1})
+			select {
+			case <-consuming.Done():
+				return consuming.Err()
+			case <-ctx.Done():
+				return ctx.Err()
+			}
 		}
 		defer emit(event{Handled: &c})
 		return scripted(ctx, d)
 	}
-}
-
-// These headers tell the scripted handler what to do, in whichever process it runs.
-const (
-	failuresHeader  = "failures" // how many attempts fail
-	permanentHeader = "doomed"   // the failure is permanent
-	slowHeader      = "slow"
-)
-
-var scriptedBackoff = delay.Backoff(func(attempt int) time.Duration {
-	if attempt == 1 {
-		return 100 * time.Millisecond
-	}
-	return ladderDelay
-})
-
-func scripted(_ context.Context, d delay.Delivery) error {
-	if d.Headers[slowHeader] != "" {
-		time.Sleep(50 * time.Millisecond)
-	}
-	switch {
-	case d.Headers[permanentHeader] != "":
-		return delay.Permanent(errRefusedByHandler)
-	case d.Attempt <= scriptedFailures(d.Headers):
-		return errRefusedByHandler
-	}
-	return nil
-}
-
-func scriptedFailures(headers map[string]string) int {
-	n, _ := strconv.Atoi(headers[failuresHeader]) // none if there is no header
-	return n
 }
 
 // publishSteadily has several callers publish up to 200 messages a second, with

@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"os"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 	"github.com/anydelay/anydelay/internal/testkit/bubble"
 )
 
@@ -62,11 +64,12 @@ func runOnModel(t *testing.T, f flaws, settings settings, chosen func(name strin
 		s.launcher = broker
 		defer time.Sleep(waitTimeout) // for the goroutines that a defect leaves behind
 		defer s.close(&recorder{})
+		process := handling.WithNewProcess(context.Background())
 		s.newClient = func(b driver.Backend, opts ...delay.Option) client {
 			if f.discardsLogs {
 				opts = append(opts, delay.WithLogger(slog.New(slog.DiscardHandler)))
 			}
-			return apply[client](f.client, delay.New(b, opts...))
+			return apply[client](f.client, inProcess{delay.New(b, opts...), process})
 		}
 		var runs []func()
 		for name, tc := range allCases() {

@@ -34,7 +34,9 @@ func saying[S ~string](what S, cases ...string) map[string]string {
 	return caughtBy
 }
 
-func defects() []defect { return slices.Concat(backendDefects(), clientDefects(), degradedDefects()) }
+func defects() []defect {
+	return slices.Concat(backendDefects(), clientDefects(), degradedDefects(), timerDefects(), groupDefects())
+}
 
 func backendDefects() []defect {
 	return []defect{

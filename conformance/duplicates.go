@@ -41,6 +41,9 @@ func (j duplicateChecker) evaluate(p publication, calls []call) (cause string, p
 	needed := scriptedFailures(calls[0].Headers) + 1
 	for n := range calls {
 		calls[n].Attempt = min(calls[n].Attempt, needed)
+		if isAwake(calls[n].Delivery) {
+			calls[n].Attempt++ // the call after a snooze is a step further, as a retry is
+		}
 		first := slices.IndexFunc(calls, func(c call) bool { return c.Attempt == calls[n].Attempt })
 		if first == n {
 			continue

@@ -15,13 +15,15 @@ import (
 type violation string
 
 const (
-	lost       violation = "lost"
-	early      violation = "early"
-	late       violation = "late"
-	duplicated violation = "duplicated"
-	unwanted   violation = "wrongly delivered"
-	altered    violation = "altered"
-	miscounted violation = "miscounted"
+	lost        violation = "lost"
+	early       violation = "early"
+	late        violation = "late"
+	duplicated  violation = "duplicated"
+	unwanted    violation = "wrongly delivered"
+	altered     violation = "altered"
+	miscounted  violation = "miscounted"
+	tooFast     violation = "over the rate"
+	uncontained violation = "not contained"
 )
 
 // findings holds the first problem with each ID, by kind of violation.

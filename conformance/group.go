@@ -19,6 +19,8 @@ type group struct {
 	wanted map[delay.ID]expectation
 	// probeSpans are the successful waits, in order, for a probe to reach the group's consumers.
 	probeSpans []span
+	// pauses last from the return of Pause to the call of Resume. The last has no end while it goes on.
+	pauses []span
 
 	mu    sync.Mutex
 	calls map[delay.ID][]call

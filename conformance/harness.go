@@ -24,6 +24,10 @@ type Harness struct {
 	// of the test binary: its TestMain must begin with [ServeChild].
 	URL func(c Config) string
 
+	// RequireOptional makes a case fail, and not be skipped, if the backend lacks one
+	// of package driver's optional interfaces, as it does behind a wrapper without Unwrap.
+	RequireOptional bool
+
 	// Relay returns a command, not yet started, that moves a namespace's messages
 	// towards their due time until it is killed. Leave it nil if the broker needs no relay.
 	Relay func(namespace string) *exec.Cmd

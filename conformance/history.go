@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -21,6 +22,12 @@ type idHistory struct {
 	named   bool
 	headers map[string]string
 	steps   []step
+
+	// A version of a timer has the timer's name. Whichever call withdrew it is its second step, as a Cancel.
+	timer       string
+	withdrawnBy string
+	// successor is the version whose Publish replaced this one, or failed and may have.
+	successor *idHistory
 }
 
 // step is one Publish or Cancel of an ID.
@@ -83,7 +90,16 @@ func (s *idHistory) mustArrive() bool {
 
 // finished reports whether the scripted handler has made its final attempt.
 func (s *idHistory) finished(calls []call) bool {
-	return slices.ContainsFunc(calls, func(c call) bool { return c.Attempt > scriptedFailures(s.headers) })
+	return slices.ContainsFunc(calls, func(c call) bool { return c.Attempt > scriptedFailures(s.headers) && !isSnoozed(c.Delivery) })
+}
+
+// isMissing reports whether a group is still owed the message.
+func (s *idHistory) isMissing(callsOf func(delay.ID) []call) bool {
+	if s.successor != nil && !s.last().succeeded {
+		// A replacement that failed leaves either version, but not neither.
+		return !s.finished(callsOf(s.id)) && !s.successor.finished(callsOf(s.successor.id))
+	}
+	return s.mustArrive() && !s.finished(callsOf(s.id))
 }
 
 // allows reports whether a delivery is one that the ID's calls allow.
@@ -93,7 +109,7 @@ func (s *idHistory) allows(m delay.Message) bool {
 		steps = steps[len(steps)-1:]
 	}
 	return slices.ContainsFunc(steps, func(step step) bool {
-		return !step.cancel && difference(m, delay.Message{Headers: s.headers, Body: step.body}) == ""
+		return !step.cancel && difference(m, delay.Message{Headers: s.headers, Body: step.body, Timer: s.timer}) == ""
 	})
 }
 
@@ -102,28 +118,40 @@ func (r *run) evaluate() {
 	r.traffic.stop()
 	histories := r.history.histories
 	expected := slices.DeleteFunc(slices.Clone(histories), func(s *idHistory) bool { return !s.mustArrive() })
+	found := map[*group]*findings{}
 	for _, g := range r.checkedGroups {
-		pending := slices.Clone(expected)
+		found[g] = &findings{}
+		if r.isPoisoned(g) {
+			r.supervisor.awaitContained(found[g], g, r.poisons)
+		}
+		pending := slices.Clone(histories)
 		r.awaitProgress(func() int {
-			pending = slices.DeleteFunc(pending, func(s *idHistory) bool { return s.finished(g.callsOf(s.id)) })
+			pending = slices.DeleteFunc(pending, func(s *idHistory) bool { return !r.isOwed(g, s, g.callsOf) })
 			return len(pending)
 		})
 	}
 	for _, s := range histories {
 		sleepUntil(s.id.Due().Add(extraListenTime))
 		if s.steps[0].succeeded {
-			r.result.messages++
+			r.result.count(s)
 		}
 	}
 
 	for _, g := range r.checkedGroups {
-		var f findings
-		r.evaluateDeadLetters(&f, g, expected)
-		r.evaluateCalls(&f, g, histories)
-		for o, ids := range f {
+		f := found[g]
+		r.evaluateDeadLetters(f, g, expected)
+		r.evaluateCalls(f, g, histories)
+		if g == r.limitedGroup {
+			r.result.rate, r.result.peak = r.rate, g.auditRate(f, r.rate, membersPerGroup*defaultConcurrency)
+		}
+		r.result.pauses += len(g.pauses)
+		for o, ids := range *f {
 			r.result.violations[o] += len(ids)
 		}
-		r.report(fmt.Sprintf("%v, with ANYDELAY_CONFORMANCE_SEED=%d", g, r.seed), f)
+		r.report(fmt.Sprintf("%v, with ANYDELAY_CONFORMANCE_SEED=%d", g, r.seed), *f)
+	}
+	if r.supervisor != nil {
+		r.result.poisons, r.result.deaths = len(r.poisons), int(r.supervisor.deaths.Load())
 	}
 	if r.result.violations[duplicated] > 0 {
 		for _, i := range r.incidents.seenBy(r.checkedGroups[0]) {
@@ -134,6 +162,14 @@ func (r *run) evaluate() {
 	if r.soakReport != "" {
 		r.must("write the report", r.result.appendTo(r.soakReport))
 	}
+}
+
+// isOwed reports whether a group's handler has yet to finish a message.
+func (r *run) isOwed(g *group, s *idHistory, callsOf func(delay.ID) []call) bool {
+	if r.isPoisoned(g) && s.headers[poisonHeader] != "" {
+		return false
+	}
+	return s.isMissing(callsOf)
 }
 
 func (r *run) evaluateDeadLetters(f *findings, g *group, expected []*idHistory) {
@@ -150,6 +186,9 @@ func (r *run) evaluateDeadLetters(f *findings, g *group, expected []*idHistory) 
 		for letter, err := range r.topic.client.DeadLetters(ctx, r.topic.name, g.name) {
 			listErr = err
 			delete(missing, letter.ID)
+			if err == nil && letter.Headers[permanentHeader] == "" && (letter.Headers[poisonHeader] == "" || !r.isPoisoned(g)) {
+				f.add(unwanted, letter.ID, "%.40q is a dead letter: %s", letter.Body, letter.Error)
+			}
 		}
 		if len(missing) > 0 {
 			time.Sleep(time.Second)
@@ -173,12 +212,13 @@ func (r *run) evaluateCalls(f *findings, g *group, histories []*idHistory) {
 		// A child reports a call as it ends, so they may be out of order.
 		slices.SortFunc(calls, func(a, b call) int { return a.Began.Compare(b.Began) })
 		g.auditEach(f, calls)
-		if s.mustArrive() && !s.finished(calls) {
+		r.evaluateSnoozes(f, calls, repeats.incidents)
+		if r.isOwed(g, s, func(id delay.ID) []call { return g.calls[id] }) {
 			f.add(lost, s.id, "was published at %s and came %d times", clock(s.steps[0].to), len(calls))
 		}
 		for _, c := range calls {
 			if last.cancel && last.succeeded && r.afterCancel(c.Began, last.to) {
-				f.add(unwanted, s.id, "began %v after Cancel returned", c.Began.Sub(last.to))
+				f.add(unwanted, s.id, "began %v after it was %s", c.Began.Sub(last.to), cmp.Or(s.withdrawnBy, "cancelled"))
 			} else if !s.allows(c.Message) {
 				f.add(unwanted, s.id, "came as %.40q with the headers %q, after %d calls", c.Body, c.Headers, len(s.steps))
 			}
@@ -195,6 +235,21 @@ func (r *run) evaluateCalls(f *findings, g *group, histories []*idHistory) {
 	for id, calls := range g.calls {
 		if !known[id] {
 			f.add(unwanted, id, "%.40q was never published", calls[0].Body)
+		}
+	}
+}
+
+// evaluateSnoozes counts the snoozes among one ID's calls, and checks that none changed the attempt. A crash may.
+func (r *run) evaluateSnoozes(f *findings, calls []call, incidents []incident) {
+	for i, c := range calls {
+		if !isSnoozed(c.Delivery) {
+			continue
+		}
+		r.result.snoozes++
+		if i+1 < len(calls) && calls[i+1].Attempt != c.Attempt && !slices.ContainsFunc(incidents, func(in incident) bool {
+			return in.reachesConsumer(c.consumer) && in.overlaps(span{c.Began, calls[i+1].Began})
+		}) {
+			f.add(miscounted, c.ID, "was snoozed, and came as %s", describe(calls))
 		}
 	}
 }

@@ -31,6 +31,9 @@ func (i incident) reachesConsumer(con *consumer) bool {
 	return i.cutsConnections || i.group == con.group || i.process != nil && i.process == con.process
 }
 
+// reachesGroup reports whether one of a group's consumers may have joined or left.
+func (i incident) reachesGroup(g *group) bool { return i.cutsConnections || i.group == g }
+
 func (i incident) reachesWaiting(namespace string) bool {
 	return i.stopsRelaying && (i.namespace == "" || i.namespace == namespace)
 }

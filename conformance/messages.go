@@ -25,6 +25,32 @@ func mixedDelays(label string, n int) []delay.Message {
 	return series(label, n, time.Now(), (ladderDelay+time.Second/2)/time.Duration(n))
 }
 
+// timers returns a new version of each of n timers, which are named after the label.
+func timers(label string, n int, due time.Time, version string) []delay.Message {
+	msgs := make([]delay.Message, n)
+	for i := range msgs {
+		name := fmt.Sprint(label, " ", i)
+		msgs[i] = delay.Timer(name, due, []byte(version+": "+name))
+	}
+	return msgs
+}
+
+func namesOf(msgs ...delay.Message) []string {
+	names := make([]string, len(msgs))
+	for i, m := range msgs {
+		names[i] = m.Timer
+	}
+	return names
+}
+
+// withHeaders gives all the messages the same headers.
+func withHeaders(headers map[string]string, msgs ...delay.Message) []delay.Message {
+	for i := range msgs {
+		msgs[i].Headers = headers
+	}
+	return msgs
+}
+
 func idsOf(msgs ...delay.Message) []delay.ID {
 	ids := make([]delay.ID, len(msgs))
 	for i, m := range msgs {

@@ -52,16 +52,15 @@ type consumerChild struct {
 	hanging atomic.Int64
 }
 
-func (g *group) startChild(config Config, hangAfter int64) *consumerChild {
+func (g *group) startChild(config Config, t task) *consumerChild {
 	g.c.Helper()
 	child := &consumerChild{consumer: &consumer{group: g, done: make(chan struct{})}}
-	t := task{Topic: g.topic.name, Group: g.name, HangAfter: hangAfter}
+	t.Topics, t.Group = []string{g.topic.name}, g.name
 	child.process = g.c.adoptProcess(g.c.launcher.child(config, t, func(e event) {
 		if e.Handled != nil {
 			child.recordCall(*e.Handled)
-		} else if e.Hanging {
-			child.hanging.Add(1)
 		}
+		child.hanging.Add(e.Hanging)
 	}))
 	// Where there are relays, a consumer may be one.
 	child.process.killIncident = incident{
@@ -129,7 +128,7 @@ func (t *topic) startPublisher() *publisher {
 func (t *topic) startPublisherChild(config Config) *publisher {
 	t.c.Helper()
 	p := t.c.newPublisher()
-	p.process = t.c.adoptProcess(t.c.launcher.child(config, task{Topic: t.name}, p.recordEvent))
+	p.process = t.c.adoptProcess(t.c.launcher.child(config, task{Topics: []string{t.name}}, p.recordEvent))
 	p.process.killIncident = incident{name: "publisher killed"} // which reaches only its own unfinished calls
 	p.stop = func() error {
 		p.process.finish()

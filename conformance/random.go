@@ -6,14 +6,27 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 )
 
 var historyCases = []testCase{
 	{"RandomRun", randomRun, noSlot | killsProcesses},
 }
 
+const (
+	membersPerGroup    = 2
+	defaultConcurrency = 16
+	// poisonLease is short, since each death costs one, and yet outlasts a stall of the machine.
+	poisonLease = 5 * time.Second
+)
+
 // run is a seeded mix of calls, changes of consumers and faults. The seed fixes what
 // is done and in which order, but not how it interleaves with the broker.
+//
+// Its topic has three groups, of which any may be paused. The consumers of two come and go, and
+// one of those has a rate. The third has a process that dies of poison messages.
 type run struct {
 	*check
 	random        *rand.Rand
@@ -23,6 +36,15 @@ type run struct {
 	history       *history
 	traffic       *traffic
 	result        result
+
+	// Each of these is zero if the backend or the harness cannot do that.
+	canPause     bool
+	limitedGroup *group
+	rate         int // per ratePeriod
+	supervisor   *supervisor
+	poisons      []delay.ID
+	// supervised is probed only in a soak. A usual run does not wait for the culprit to be found.
+	supervised []*consumer
 }
 
 // member is a consumer with a client, or a process, of its own.
@@ -44,16 +66,29 @@ func randomRun(c *check) {
 	c.Logf("ANYDELAY_CONFORMANCE_SEED=%d", c.seed)
 	r := &run{
 		check: c, random: rand.New(rand.NewPCG(c.seed, 0)), topic: c.newTopic(),
-		history: &history{}, result: result{seed: c.seed, survived: map[string]int{}, violations: map[violation]int{}, excused: map[string]int{}},
+		history: &history{}, result: newResult(c.seed), canPause: hasOptional[driver.Pauser](c),
 	}
-	for _, name := range []string{"a", "b"} {
-		g := r.topic.group(name)
-		r.checkedGroups = append(r.checkedGroups, g)
+	r.topic.group("a")
+	b := r.topic.group("b")
+	if hasOptional[driver.RateKeeper](c) {
+		// It holds back the backlog that follows a pause or a fault, and in a soak also the traffic.
+		if r.limitedGroup, r.rate = b, 40; soaking {
+			r.rate = 400
+		}
+	}
+	for _, g := range c.groups {
 		r.add(g, false)
 		r.add(g, true)
 	}
-	c.groups = nil // evaluate checks them against the history instead
+	if c.harness.URL != nil && hasOptional[driver.StartKeeper](c) {
+		r.supervisor = c.newSupervisor(Config{Namespace: c.namespace, Lease: poisonLease}, 1, r.topic.group("c"))
+		r.supervised = r.supervisor.start()
+	}
+	r.checkedGroups, c.groups = c.groups, nil // evaluate checks them against the history instead
 	r.awaitMembers()
+	if !soaking {
+		r.supervised = nil
+	}
 
 	r.traffic = startTraffic(r)
 	defer r.traffic.stop()
@@ -68,7 +103,12 @@ func randomRun(c *check) {
 
 // runQuick has each kind of process killed once, and joins in the other cases' outages.
 func (r *run) runQuick() {
-	time.Sleep(ladderDelay + time.Second)
+	r.whilePaused(r.checkedGroups[1], func() {
+		time.Sleep(ladderDelay + time.Second)
+		r.publishPoison()
+		time.Sleep(time.Second)
+	})
+	time.Sleep(6 * ratePeriod) // in which the rate holds, since no consumer joins or leaves
 	r.replaceConsumer()
 	for _, m := range r.shuffled(r.processFaults()) {
 		r.injectAndRecover(m)
@@ -102,6 +142,9 @@ func (r *run) runSoak() {
 	for round := range rounds {
 		quota := r.soakMessages * (round + 1) / rounds
 		r.traffic.setQuota(quota)
+		if round%5 == 1 || rounds == 1 {
+			r.publishPoison()
+		}
 		if round > 0 {
 			if len(upcoming) == 0 {
 				upcoming = r.shuffled(faults)
@@ -110,7 +153,11 @@ func (r *run) runSoak() {
 				r.replaceConsumer()
 			}
 			time.Sleep(time.Second + r.upTo(2*time.Second))
-			r.injectAndRecover(upcoming[0])
+			fault := upcoming[0]
+			if round%3 == 2 {
+				fault.trigger = func() { r.whilePaused(r.checkedGroups[r.random.IntN(len(r.checkedGroups))], upcoming[0].trigger) }
+			}
+			r.injectAndRecover(fault)
 			upcoming = upcoming[1:]
 		}
 		if !r.awaitProgress(func() int { return quota - int(r.traffic.published.Load()) }) {
@@ -118,6 +165,32 @@ func (r *run) runSoak() {
 		}
 		r.awaitMembers()
 	}
+}
+
+// whilePaused pauses a group for some work, and for long enough that the pause must show.
+func (r *run) whilePaused(g *group, work func()) {
+	if !r.canPause {
+		work()
+		return
+	}
+	g.pause()
+	least := time.Now().Add(pauseMargin + time.Second)
+	work()
+	sleepUntil(least)
+	g.resume()
+}
+
+func (r *run) isPoisoned(g *group) bool { return r.supervisor != nil && r.supervisor.groups[0] == g }
+
+// publishPoison publishes a message that kills the supervised process, and is harmless in the other groups.
+func (r *run) publishPoison() {
+	if r.supervisor == nil {
+		return
+	}
+	began := time.Now()
+	m := r.topic.publish(poisonMessages(1, 0)...)[0]
+	r.poisons = append(r.poisons, m.ID)
+	r.history.add(&idHistory{id: m.ID, headers: m.Headers, steps: []step{{span: span{began, time.Now()}, succeeded: true, body: m.Body}}})
 }
 
 func (r *run) upTo(d time.Duration) time.Duration { return time.Duration(r.random.Int64N(int64(d))) }
@@ -137,9 +210,9 @@ func (r *run) injectAndRecover(m namedFault) {
 }
 
 func (r *run) awaitMembers() {
-	consumers := make([]*consumer, len(r.members))
-	for i, m := range r.members {
-		consumers[i] = m.consumer
+	consumers := slices.Clone(r.supervised)
+	for _, m := range r.members {
+		consumers = append(consumers, m.consumer)
 	}
 	r.awaitJoined(consumers...)
 }
@@ -147,13 +220,17 @@ func (r *run) awaitMembers() {
 func (r *run) add(g *group, inChild bool) {
 	defer r.incidents.beginChange(g)()
 	config := Config{Namespace: r.namespace}
+	var t task
+	if g == r.limitedGroup {
+		t.Rate = r.rate
+	}
 	if inChild && r.harness.URL != nil {
-		child := g.startChild(config, 0)
+		child := g.startChild(config, t)
 		r.members = append(r.members, &member{consumer: child.consumer})
 		return
 	}
 	client := r.ownClient(config)
-	r.members = append(r.members, &member{consumer: g.startOn(context.Background(), client, scripted, scriptedBackoff), client: client})
+	r.members = append(r.members, &member{consumer: g.startOn(context.Background(), client, scripted, t.options()...), client: client})
 }
 
 // remove takes a random one of the members that match out of the list.

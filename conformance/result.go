@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,23 +19,47 @@ type result struct {
 	survived        map[string]int // by kind of fault
 	violations      map[violation]int
 	excused         map[string]int // duplicates, by cause
+
+	timers          map[string]int // versions, by what became of them
+	snoozes, pauses int
+	poisons, deaths int
+	// rate is one group's, per ratePeriod, and peak its most calls in ten periods.
+	rate, peak int
+}
+
+func newResult(seed uint64) result {
+	return result{seed: seed, survived: map[string]int{}, violations: map[violation]int{}, excused: map[string]int{}, timers: map[string]int{}}
+}
+
+// count adds a message whose Publish returned nil.
+func (r *result) count(s *idHistory) {
+	r.messages++
+	if s.timer != "" {
+		r.timers[cmp.Or(s.withdrawnBy, "left alone")]++
+	}
 }
 
 const resultHeader = "| Backend | Seed | Messages | Handler calls | Faults survived | Lost | Early | Wrongly delivered " +
-	"| Duplicated without cause | Duplicated as allowed | By cause |\n|---|--:|--:|--:|---|--:|--:|--:|--:|--:|---|\n"
+	"| Duplicated without cause | Duplicated as allowed | By cause " +
+	"| Timer versions | Snoozes | Pauses | Poison messages | Deaths by poison | Not contained | Peak of the rate | Over the rate |\n" +
+	"|---|--:|--:|--:|---|--:|--:|--:|--:|--:|---|---|--:|--:|--:|--:|--:|--:|--:|\n"
 
 // row is a line of a Markdown table. It names the backend by its package's folder, where go test runs.
 func (r *result) row() string {
 	folder, _ := os.Getwd() // only a label
+	survived, kinds := itemize(r.survived)
 	excused, causes := itemize(r.excused)
-	return fmt.Sprintf("| %s | %d | %d | %d | %s | %d | %d | %d | %d | %d | %s |\n",
-		filepath.Base(folder), r.seed, r.messages, r.calls, r.faults(), r.violations[lost], r.violations[early],
-		r.violations[unwanted]+r.violations[altered], r.violations[duplicated], excused, causes)
-}
-
-func (r *result) faults() string {
-	total, kinds := itemize(r.survived)
-	return strings.TrimSuffix(fmt.Sprintf("%d of %d: %s", total, r.injected, kinds), ": ")
+	versions, fates := itemize(r.timers)
+	row := "|"
+	for _, cell := range []any{
+		filepath.Base(folder), r.seed, r.messages, r.calls, fmt.Sprintf("%d of %d: %s", survived, r.injected, kinds),
+		r.violations[lost], r.violations[early], r.violations[unwanted] + r.violations[altered], r.violations[duplicated], excused, causes,
+		fmt.Sprintf("%d: %s", versions, fates), r.snoozes, r.pauses, r.poisons, r.deaths, r.violations[uncontained],
+		fmt.Sprint(10*r.peak/max(r.rate, 1), "%"), r.violations[tooFast],
+	} {
+		row += " " + strings.TrimSuffix(fmt.Sprint(cell), ": ") + " |"
+	}
+	return row + "\n"
 }
 
 // itemize sums counts, and lists them by name.

@@ -14,8 +14,11 @@ const (
 	cancelMargin  = time.Second
 	clockMargin   = time.Second
 	namedMargin   = 2 * time.Second
+	pauseMargin   = 2 * time.Second
 	groupMargin   = 3 * time.Second
 	takeoverLimit = 20 * time.Second
+	// searchDeaths is how many deaths beyond MaxCrashes a poison message may cause.
+	searchDeaths = 3
 )
 
 const (

@@ -47,16 +47,21 @@ func (m *stallMeter) stop() {
 
 // longest returns the longest stall that touched the time from one moment to another.
 func (m *stallMeter) longest(from, to time.Time) time.Duration {
+	longest, _ := m.measure(from, to)
+	return longest
+}
+
+// measure returns the longest of those stalls, and their sum.
+func (m *stallMeter) measure(from, to time.Time) (longest, total time.Duration) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	var longest time.Duration
 	for _, stall := range slices.Backward(m.stalls) {
 		if stall.to.Before(from) {
 			break
 		}
 		if stall.overlaps(span{from, to}) {
-			longest = max(longest, stall.to.Sub(stall.from))
+			longest, total = max(longest, stall.to.Sub(stall.from)), total+stall.to.Sub(stall.from)
 		}
 	}
-	return longest
+	return longest, total
 }

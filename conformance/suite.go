@@ -35,7 +35,11 @@ type client interface {
 	DeadLetters(ctx context.Context, topic, group string) iter.Seq2[delay.DeadLetter, error]
 	Redrive(ctx context.Context, topic, group string, ids ...delay.ID) (int, error)
 	Discard(ctx context.Context, topic, group string, ids ...delay.ID) (int, error)
+	CreateGroup(ctx context.Context, topic, group string) error
 	DeleteGroup(ctx context.Context, topic, group string) error
+	Pause(ctx context.Context, topic, group string) error
+	Resume(ctx context.Context, topic, group string) error
+	Ping(ctx context.Context) error
 	Close() error
 }
 
@@ -72,9 +76,10 @@ type sharedKey struct {
 }
 
 type sharedClient struct {
-	opened chan struct{}
-	client client
-	err    error
+	opened  chan struct{}
+	client  client
+	backend driver.Backend // the client's
+	err     error
 }
 
 func newSuite(h Harness, settings settings) *suite {
@@ -138,20 +143,20 @@ func (s *suite) connect(ctx context.Context, config Config) (driver.Backend, err
 	return driver.Open(ctx, s.harness.URL(config), config.Logger)
 }
 
-func (s *suite) openClient(config Config) (client, error) {
+func (s *suite) openClient(config Config) (client, driver.Backend, error) {
 	if config.Logger == nil {
 		config.Logger = s.log.logger()
 	}
 	backend, err := s.openBackend(config)
 	if err != nil {
-		return nil, fmt.Errorf("open namespace %s: %w", config.Namespace, err)
+		return nil, nil, fmt.Errorf("open namespace %s: %w", config.Namespace, err)
 	}
-	return s.newClient(backend, delay.WithLogger(config.Logger)), nil
+	return s.newClient(backend, delay.WithLogger(config.Logger)), backend, nil
 }
 
 // sharedClient returns one of the clients that last for the whole run. Cases
 // share them because each new client makes a namespace's relays rebalance.
-func (s *suite) sharedClient(config Config, index int) (client, error) {
+func (s *suite) sharedClient(config Config, index int) (*sharedClient, error) {
 	key := sharedKey{config, index}
 	s.shared.mu.Lock()
 	shared, found := s.shared.byKey[key]
@@ -162,11 +167,11 @@ func (s *suite) sharedClient(config Config, index int) (client, error) {
 	s.shared.mu.Unlock()
 
 	if !found {
-		shared.client, shared.err = s.openClient(config)
+		shared.client, shared.backend, shared.err = s.openClient(config)
 		close(shared.opened)
 	}
 	<-shared.opened
-	return shared.client, shared.err
+	return shared, shared.err
 }
 
 func (s *suite) close(r reporter) {

@@ -74,6 +74,16 @@ func (t *topic) cancel(msgs ...delay.Message) time.Time {
 	return time.Now()
 }
 
+// cancelTimers cancels by name, and returns the time at which Cancel returned.
+func (t *topic) cancelTimers(names ...string) time.Time {
+	t.c.Helper()
+	msgs := make([]delay.Message, len(names))
+	for i, name := range names {
+		msgs[i].ID = delay.TimerID(name)
+	}
+	return t.cancel(msgs...)
+}
+
 // awaitStats waits for the counts to be right, since they may lag while messages move.
 func (t *topic) awaitStats(problem func(delay.Stats) error) {
 	t.c.Helper()
@@ -147,6 +157,14 @@ func (g *group) discard(ids ...delay.ID) int {
 	n, err := g.topic.client.Discard(ctx, g.topic.name, g.name, ids...)
 	g.c.must("Discard", err)
 	return n
+}
+
+// createEmpty calls CreateGroup, which unlike create needs an optional interface, and sends no probe.
+func (g *group) createEmpty() {
+	g.c.Helper()
+	ctx, cancel := g.c.call()
+	defer cancel()
+	g.c.must("CreateGroup", g.topic.client.CreateGroup(ctx, g.topic.name, g.name))
 }
 
 func (g *group) delete() {

@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 )
 
 // The traffic's two rates, in messages a second.
@@ -22,6 +22,7 @@ type traffic struct {
 	history *history
 	random  *rand.Rand
 	serial  int
+	timers  bool // the backend has them
 
 	rate, quota, published atomic.Int64
 	stop                   func()
@@ -31,7 +32,7 @@ type traffic struct {
 type scenario struct {
 	size         int
 	delay        time.Duration
-	named        bool
+	named, timer bool
 	headers      map[string]string
 	plannedCalls []plannedCall
 }
@@ -40,12 +41,15 @@ type plannedCall struct {
 	after  time.Duration
 	cancel bool
 	client int
+	// For a timer: the delay of a new version, or what a cancel names.
+	delay  time.Duration
+	target cancelTarget
 }
 
 func startTraffic(r *run) *traffic {
 	t := &traffic{
 		topic: r.topic.name, clients: [2]client{r.client(0), r.client(1)},
-		history: r.history, random: rand.New(rand.NewPCG(r.seed, 1)),
+		history: r.history, random: rand.New(rand.NewPCG(r.seed, 1)), timers: hasOptional[driver.TimerKeeper](r.check),
 	}
 	t.setRate(idleRate)
 	ctx, cancel := context.WithCancel(r.ctx)
@@ -78,18 +82,27 @@ func (t *traffic) generate(ctx context.Context, running *sync.WaitGroup) {
 		t.serial += p.size
 		inFlight <- struct{}{}
 		running.Go(func() {
-			t.history.add(t.play(p, first)...)
+			if p.timer {
+				t.history.add(t.playTimers(ctx, p, first)...)
+			} else {
+				t.history.add(t.play(p, first)...)
+			}
 			<-inFlight
 		})
 	}
 }
 
+func (t *traffic) upTo(d time.Duration) time.Duration {
+	return time.Duration(t.random.Int64N(int64(d)))
+}
+
+func (t *traffic) drawDelay() time.Duration { return t.upTo(7*time.Second) - time.Second }
+
 func (t *traffic) draw(meanSize float64) scenario {
-	upTo := func(d time.Duration) time.Duration { return time.Duration(t.random.Int64N(int64(d))) }
 	publisher := t.random.IntN(len(t.clients))
 	p := scenario{
 		size:         1 + int(t.random.Float64()*(2*meanSize-1)),
-		delay:        upTo(7*time.Second) - time.Second,
+		delay:        t.drawDelay(),
 		plannedCalls: []plannedCall{{client: publisher}},
 	}
 	switch n := t.random.IntN(100); {
@@ -99,16 +112,20 @@ func (t *traffic) draw(meanSize float64) scenario {
 	case n < 12:
 		p.headers = map[string]string{failuresHeader: fmt.Sprint(1 + n%2)}
 	case n < 15:
-		p.headers = map[string]string{slowHeader: "yes"}
+		p.headers = map[string]string{slowHeader: "50ms"}
+	case n < 23:
+		p.headers = map[string]string{snoozeHeader: (time.Second/5 + t.upTo(ladderDelay)).Round(time.Millisecond).String()}
 	}
 	switch n := t.random.IntN(100); {
 	case n < 15:
-		p.plannedCalls = append(p.plannedCalls, plannedCall{after: upTo(p.delay + 2*time.Second), cancel: true, client: 1 - publisher})
+		p.plannedCalls = append(p.plannedCalls, plannedCall{after: t.upTo(p.delay + 2*time.Second), cancel: true, client: 1 - publisher})
 	case n < 30:
-		p.named, p.delay = true, 4*time.Second+upTo(3*time.Second)
+		p.named, p.delay = true, 4*time.Second+t.upTo(3*time.Second)
 		for range t.random.IntN(4) {
-			p.plannedCalls = append(p.plannedCalls, plannedCall{after: upTo(300 * time.Millisecond), cancel: t.random.IntN(3) == 0, client: publisher})
+			p.plannedCalls = append(p.plannedCalls, plannedCall{after: t.upTo(300 * time.Millisecond), cancel: t.random.IntN(3) == 0, client: publisher})
 		}
+	case n < 45 && t.timers:
+		p.timer, p.plannedCalls = true, t.drawTimerCalls(publisher)
 	}
 	return p
 }
@@ -131,21 +148,12 @@ func (t *traffic) play(p scenario, firstSerial int) []*idHistory {
 		for i := range msgs {
 			msgs[i] = delay.Message{ID: ids[i], Headers: p.headers, Body: fmt.Appendf(nil, "message %d, call %d", firstSerial+i, n+1)}
 		}
-		// The deadline is short enough for calls to fail during an outage.
-		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
-		began := time.Now()
-		var err error
-		if a.cancel {
-			err = t.clients[a.client].Cancel(ctx, t.topic, slices.Clone(ids)...)
-		} else {
-			err = t.clients[a.client].Publish(ctx, t.topic, msgs...)
-		}
-		during := span{began, time.Now()}
-		cancel()
+		made := t.call(a, msgs)
 		for i, s := range histories {
-			s.steps = append(s.steps, step{during, a.cancel, err == nil, msgs[i].Body})
+			made.body = msgs[i].Body
+			s.steps = append(s.steps, made)
 		}
-		if err != nil {
+		if !made.succeeded {
 			break
 		}
 		if n == 0 {
@@ -153,4 +161,19 @@ func (t *traffic) play(p scenario, firstSerial int) []*idHistory {
 		}
 	}
 	return histories
+}
+
+// call publishes or cancels the messages.
+func (t *traffic) call(a plannedCall, msgs []delay.Message) step {
+	// The deadline is short enough for calls to fail during an outage.
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	began := time.Now()
+	var err error
+	if a.cancel {
+		err = t.clients[a.client].Cancel(ctx, t.topic, idsOf(msgs...)...)
+	} else {
+		err = t.clients[a.client].Publish(ctx, t.topic, msgs...)
+	}
+	return step{span: span{began, time.Now()}, cancel: a.cancel, succeeded: err == nil}
 }

@@ -135,12 +135,15 @@ func (g *group) audit() error {
 	return f.err(g.String())
 }
 
-// auditEach checks what must hold for every call: it is not early, and names this topic and group.
+// auditEach checks what must hold for every call: it is not early nor in a pause, and names this topic and group.
 func (g *group) auditEach(f *findings, calls []call) {
 	for _, c := range calls {
 		if due := c.ID.Due(); c.Began.Before(due) {
 			f.add(early, c.ID, "%.40q by %v", c.Body, due.Sub(c.Began))
+		} else if c.Began.Before(c.At) {
+			f.add(early, c.ID, "%.40q began %v before its Delivery.At", c.Body, c.At.Sub(c.Began))
 		}
+		g.auditPauses(f, c)
 		if c.Topic != g.topic.name || c.Group != g.name {
 			f.add(altered, c.ID, "says that it is for group %q of topic %q", c.Group, c.Topic)
 		}
@@ -171,6 +174,8 @@ func difference(got, want delay.Message) string {
 		return fmt.Sprintf("has the body %.40q (%d bytes), want %.40q (%d bytes)", got.Body, len(got.Body), want.Body, len(want.Body))
 	case got.Key != want.Key:
 		return fmt.Sprintf("has the key %.40q, want %.40q", got.Key, want.Key)
+	case got.Timer != want.Timer:
+		return fmt.Sprintf("has the timer %.40q, want %.40q", got.Timer, want.Timer)
 	case !maps.Equal(got.Headers, want.Headers):
 		return fmt.Sprintf("has the headers %.40q, want %.40q", got.Headers, want.Headers)
 	}

@@ -13,6 +13,7 @@ import (
 func TestConformance(t *testing.T) {
 	var namespaces sync.Map
 	conformance.Run(t, conformance.Harness{
+		RequireOptional: true,
 		Open: func(_ context.Context, c conformance.Config) (driver.Backend, error) {
 			backend, _ := namespaces.LoadOrStore(c.Namespace, shared{memory.New()})
 			return backend.(driver.Backend), nil
@@ -24,3 +25,5 @@ func TestConformance(t *testing.T) {
 type shared struct{ driver.Backend }
 
 func (shared) Close() error { return nil }
+
+func (s shared) Unwrap() driver.Backend { return s.Backend }

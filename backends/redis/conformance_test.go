@@ -26,6 +26,7 @@ func TestConformance(t *testing.T) {
 	raw, slow := rawClient(t, server), broker.ProxyForTest(t, server)
 	limited := broker.ForTest(t, broker.Redis, broker.WithConfig("maxclients 20"))
 	conformance.Run(t, conformance.Harness{
+		RequireOptional: true,
 		URL: func(c conformance.Config) string {
 			if c.Lease == 0 {
 				return server.URLWith("namespace", c.Namespace)

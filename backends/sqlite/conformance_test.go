@@ -22,6 +22,7 @@ func TestConformance(t *testing.T) {
 	t.Parallel()
 	path := filepath.Join(t.TempDir(), "conformance.db")
 	conformance.Run(t, conformance.Harness{
+		RequireOptional: true,
 		URL: func(c conformance.Config) string {
 			params := url.Values{"namespace": {c.Namespace}}
 			if c.Lease != 0 {
