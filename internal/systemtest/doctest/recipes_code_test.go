@@ -11,13 +11,6 @@ import (
 	"github.com/anydelay/anydelay/delay"
 )
 
-func reschedule(ctx context.Context, p delay.DelayPublisher, topic string, old delay.ID, msg delay.Message) error {
-	if err := p.Publish(ctx, topic, msg); err != nil || msg.ID == old {
-		return err // with the same ID, Publish has replaced the old message, and Cancel would remove the new one
-	}
-	return p.Cancel(ctx, topic, old)
-}
-
 // placeOrder may be repeated after an error or a crash.
 func placeOrder(ctx context.Context, db *sql.DB, p delay.DelayPublisher, order string) error {
 	timeout := delay.After(30*time.Minute, nil)

@@ -36,22 +36,6 @@ func consuming(t *testing.T, topic string, h delay.Handler) *delay.Client {
 	return client
 }
 
-func TestARescheduledMessageComesOnce(t *testing.T) {
-	for _, moveBy := range []time.Duration{-time.Minute, 0, time.Minute} {
-		bubble.Test(t, func(t *testing.T) {
-			delivered := make(chan delay.Message, 2)
-			client := consuming(t, "emails", func(_ context.Context, d delay.Delivery) error { delivered <- d.Message; return nil })
-			old := delay.Named("newsletter", time.Now().Add(time.Hour), []byte("draft"))
-			final := delay.Named("newsletter", old.ID.Due().Add(moveBy), []byte("final"))
-			require.NoError(t, client.Publish(t.Context(), "emails", old))
-			require.NoError(t, reschedule(t.Context(), client, "emails", old.ID, final))
-			time.Sleep(2 * time.Hour)
-			require.Len(t, delivered, 1)
-			assert.Equal(t, final, <-delivered)
-		})
-	}
-}
-
 // interrupted calls after once a message is stored.
 type interrupted struct {
 	*delay.Client

@@ -30,6 +30,12 @@ func TestFirstReleaseBesideNewFormats(t *testing.T) {
 	t.Run("payload with fields", func(t *testing.T) {
 		onEachBroker(t, func(t *testing.T, url string) { leavesFieldsToALaterRelease(t, url, released, later) })
 	})
+	t.Run("timers", func(t *testing.T) {
+		onEachBroker(t, func(t *testing.T, url string) { leavesTimersToALaterRelease(t, url, released, later) })
+	})
+	t.Run("rollback after snoozes, a rate and a pause", func(t *testing.T) {
+		onEachBroker(t, func(t *testing.T, url string) { takesOverFromALaterRelease(t, url, released) })
+	})
 	for name, programs := range map[string][2]string{
 		"SQLite file migrated while in use":   {released, later},
 		"SQLite file migrated before opening": {later, released},
