@@ -33,8 +33,8 @@ const (
 )
 
 // RunRelay moves a namespace's messages from level to level, and on to their
-// consumers. Any number of relays share the work. It takes the URL of delay.Open,
-// and ignores its relay parameter. A nil logger means [slog.Default].
+// consumers, and checks its long timers. Any number of relays share the work. It takes the
+// URL of delay.Open, and ignores its relay parameter. A nil logger means [slog.Default].
 //
 // It returns nil when the context ends. It outlasts outages, but returns an error if
 // the broker does not answer at the start, or refuses to let it read the levels.
@@ -61,7 +61,8 @@ func runRelay(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	defer t.Close()
+	backend := t.newBackend()
+	defer backend.Close()
 	for pause := minSetupBackoff; ; pause = min(2*pause, maxSetupBackoff) {
 		err := t.ensureNamespace(ctx)
 		if err == nil {
@@ -73,8 +74,10 @@ func runRelay(ctx context.Context, config Config) error {
 		t.logger.Warn("the relay cannot set up its topics; trying again", "error", err)
 		concur.Sleep(ctx, pause)
 	}
+	r := t.startRelay()
+	backend.CheckTimers()
 	select {
-	case err := <-t.startRelay().engine.Refused():
+	case err := <-r.engine.Refused():
 		return err
 	case <-ctx.Done():
 		return nil
@@ -87,6 +90,7 @@ type relay struct {
 	transport  *transport
 	member     *group.Member
 	engine     *logengine.Relay
+	mover      logengine.FilteredMover
 	stopEngine func()
 	levels     []*wire.Topic // as last listed, by the member's one joining goroutine
 }
@@ -99,7 +103,8 @@ func (t *transport) startRelay() *relay {
 		return t.relay
 	}
 	r := &relay{transport: t}
-	r.engine = logengine.NewRelay(r, t.router, t.logger)
+	r.mover.Mover = r
+	r.engine = logengine.NewRelay(&r.mover, t.router, t.logger)
 	lanes := [...]*logengine.Pipeline{r.engine.NewPipeline(maxMoveRecords), r.engine.NewPipeline(maxMoveRecords)}
 	// A record waits far longer than this, so there is no need to hear of each at once.
 	polling := group.Polling{Wait: wire.Wait{Bytes: 256 << 10, Time: 400 * time.Millisecond}}
@@ -114,6 +119,15 @@ func (t *transport) startRelay() *relay {
 	r.stopEngine = background(r.engine.Run)
 	t.relay = r
 	return r
+}
+
+// FilterRelay implements [logengine.RelayHost].
+func (t *transport) FilterRelay(filter logengine.Filter) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.relay != nil {
+		t.relay.mover.SetFilter(filter)
+	}
 }
 
 // beatSlots lists the partitions of the shared topics. There are over 20, however few the levels.

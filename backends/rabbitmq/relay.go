@@ -5,11 +5,13 @@ import (
 	"log/slog"
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/relay"
+	"github.com/anydelay/anydelay/internal/logengine"
 )
 
 // RunRelay moves a namespace's messages from level to level, and on to their groups. Every
-// consumer does that too, unless its URL has relay=off. Any number of relays may run. It takes
-// the URL of delay.Open, and ignores its relay parameter. A nil logger means [slog.Default].
+// consumer does that too, unless its URL has relay=off. It also checks long timers. Any number of
+// relays may run. It takes the URL of delay.Open, and ignores its relay parameter.
+// A nil logger means [slog.Default].
 //
 // It returns nil when the context ends. It outlasts outages, but returns an error if
 // the broker does not answer at the start, or refuses to let it read.
@@ -25,8 +27,11 @@ func RunRelay(ctx context.Context, url string, logger *slog.Logger) error {
 func RunRelayWithConfig(ctx context.Context, config Config) error {
 	t, err := newTransport(ctx, config)
 	if err == nil {
-		defer t.Close()
-		err = t.startRelay().AwaitRefusal(ctx)
+		backend := logengine.New(t, logengine.Config{Keep: t.ns.Keep, Logger: t.ns.Logger, HoldsLetters: true})
+		defer backend.Close()
+		r := t.startRelay()
+		backend.CheckTimers()
+		err = r.AwaitRefusal(ctx)
 	}
 	if ctx.Err() != nil {
 		return nil

@@ -15,8 +15,17 @@ import (
 // redriveTimeout bounds the wait for one page's writes, during which others may be unable to reach the letters.
 const redriveTimeout = time.Minute
 
-// browse passes on the letters that stand. With prune it deletes those that were cancelled or replaced, which no other call would.
-func (b *Backend) browse(ctx context.Context, topic, name string, g Group, selection Selection, prune bool, visit PageVisitor) error {
+// pruning says whether browse deletes the letters that were cancelled or replaced, which no other call would.
+type pruning int
+
+const (
+	noPruning pruning = iota
+	tryToPrune
+	mustPrune
+)
+
+// browse passes on the letters that stand.
+func (b *Backend) browse(ctx context.Context, topic, name string, g Group, selection Selection, prune pruning, visit PageVisitor) error {
 	reader, began := marks.NewReader(b.transport, topic, b.config.Keep, b.config.Logger.With("topic", topic, "group", name)), time.Now()
 	return g.Browse(ctx, selection, func(ctx context.Context, page []Letter, remove func([]Letter) error) (bool, error) {
 		records := make([]*envelope.Record, len(page))
@@ -36,10 +45,12 @@ func (b *Backend) browse(ctx context.Context, topic, name string, g Group, selec
 				standing = append(standing, l)
 			}
 		}
-		if prune && len(gone) > 0 {
-			if err := remove(gone); err != nil && ctx.Err() == nil {
+		if prune != noPruning && len(gone) > 0 {
+			if err := remove(gone); err != nil && prune == mustPrune {
+				return false, err
+			} else if err != nil && ctx.Err() == nil {
 				b.config.Logger.Warn("cancelled dead letters are passed over, but could not be deleted", "topic", topic, "group", name, "error", err)
-				prune = false
+				prune = noPruning
 			}
 		}
 		return visit(ctx, standing, remove)
@@ -50,7 +61,7 @@ func (b *Backend) countDeadLetters(ctx context.Context, topic string, counts []d
 	groups, err := b.transport.Groups(ctx, topic)
 	for i := range counts {
 		if counted := &counts[i]; err == nil && groups[counted.Name] != nil {
-			err = b.browse(ctx, topic, counted.Name, groups[counted.Name], Selection{}, false, func(_ context.Context, page []Letter, _ func([]Letter) error) (bool, error) {
+			err = b.browse(ctx, topic, counted.Name, groups[counted.Name], Selection{}, noPruning, func(_ context.Context, page []Letter, _ func([]Letter) error) (bool, error) {
 				counted.Dead += int64(len(page))
 				return true, nil
 			})
@@ -65,7 +76,7 @@ func (b *Backend) DeadLetters(ctx context.Context, topic, name string) iter.Seq2
 		more := true
 		g, err := findGroup(ctx, b.transport, topic, name)
 		if err == nil {
-			err = b.browse(ctx, topic, name, g, Selection{Contents: true}, true, func(_ context.Context, page []Letter, _ func([]Letter) error) (bool, error) {
+			err = b.browse(ctx, topic, name, g, Selection{Contents: true}, tryToPrune, func(_ context.Context, page []Letter, _ func([]Letter) error) (bool, error) {
 				for i := 0; more && i < len(page); i++ {
 					more = yield(page[i].DeadLetter(), nil)
 				}
@@ -102,7 +113,7 @@ func (b *Backend) takeLetters(ctx context.Context, topic, name string, ids []dri
 	for _, id := range ids {
 		found[id] = false
 	}
-	err = b.browse(ctx, topic, name, g, Selection{found, redrive}, true, func(ctx context.Context, page []Letter, remove func([]Letter) error) (_ bool, err error) {
+	err = b.browse(ctx, topic, name, g, Selection{found, redrive}, tryToPrune, func(ctx context.Context, page []Letter, remove func([]Letter) error) (_ bool, err error) {
 		var letters, duplicates []Letter
 		for _, l := range page {
 			if again, wanted := found[l.ID]; again {

@@ -74,7 +74,9 @@ type put struct {
 }
 
 func (p put) publish(ctx context.Context, records []envelope.Record) ([]Write, error) {
-	return p.backend.transport.Publish(ctx, p.topic, records)
+	return p.backend.timers.sendChecked(ctx, records, "", time.Now(), func(ctx context.Context, records []envelope.Record) ([]Write, error) {
+		return p.backend.transport.Publish(ctx, p.topic, records)
+	})
 }
 
 // resume sends the failed records of a range again.

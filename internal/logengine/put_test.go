@@ -1,8 +1,10 @@
 package logengine
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"testing"
 	"time"
 
@@ -47,12 +49,16 @@ func (p publisher) Publish(ctx context.Context, _ string, records []envelope.Rec
 func (p publisher) Marks(string) marks.Log                    { return p }
 func (p publisher) Append(context.Context, int, []byte) error { return p.appendMarks() }
 
-func TestEachRecordIsStoredOnceAndTheLastOfAnIDWins(t *testing.T) {
+func TestEachRecordIsStoredOnceAndTheLastOfAnIDOrTimerWins(t *testing.T) {
 	due := time.Now().Add(time.Hour).Truncate(time.Second)
 	rapid.Check(t, func(t *rapid.T) {
 		var records []driver.Record
-		for i, name := range rapid.SliceOfN(rapid.StringMatching("[abc]"), 1, 8).Draw(t, "names") {
-			records = append(records, driver.Record{ID: driver.ID(delay.NamedID(name, due)), Payload: []byte{byte(i)}})
+		for i, name := range rapid.SliceOfN(rapid.StringMatching("[abcd]"), 1, 8).Draw(t, "names") {
+			record := driver.Record{ID: driver.ID(delay.NamedID(name, due)), Payload: []byte{byte(i)}}
+			if name > "b" {
+				record.ID, record.Timer = driver.ID(delay.At(due, nil).ID), driver.ID(delay.TimerID(name))
+			}
+			records = append(records, record)
 		}
 		faults := 10
 		fault := func() bool { faults--; return faults > 0 && rapid.Bool().Draw(t, "fault") }
@@ -74,7 +80,7 @@ func TestEachRecordIsStoredOnceAndTheLastOfAnIDWins(t *testing.T) {
 			marked = true
 			return nil
 		}
-		backend := New(publisher{send: send, appendMarks: appendMarks}, Config{})
+		backend := New(publisher{send: send, appendMarks: appendMarks}, Config{Logger: slog.Default()})
 
 		err := errAway
 		for err != nil {
@@ -90,7 +96,7 @@ func TestEachRecordIsStoredOnceAndTheLastOfAnIDWins(t *testing.T) {
 		require.Len(t, stored, len(records))
 		for _, a := range stored {
 			for _, b := range stored {
-				if a.ID == b.ID && a.Stamp.Compare(b.Stamp) > 0 {
+				if cmp.Or(a.Timer, a.ID) == cmp.Or(b.Timer, b.ID) && a.Stamp.Compare(b.Stamp) > 0 {
 					require.Greater(t, a.Payload[0], b.Payload[0])
 				}
 			}

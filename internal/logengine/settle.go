@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
@@ -44,6 +45,11 @@ func (s *subscription) Settle(ctx context.Context, outcomes []driver.Outcome) er
 			replaced = append(replaced, r)
 		}
 	}
+	if slices.ContainsFunc(replaced, func(r *receipt) bool { return r.buriedTimer }) {
+		if err := s.timers.buriedTimers(ctx, s.topic, g); err != nil {
+			return err
+		}
+	}
 	return cmp.Or(err, s.receiver.Ack(ctx, s.repeats.end(replaced, true)))
 }
 
@@ -62,9 +68,12 @@ func (s *subscription) replace(ctx context.Context, g Group, outcomes []driver.O
 			burials = append(burials, outcome)
 		}
 	}
+	sendRetries := func(ctx context.Context, records []envelope.Record) ([]Write, error) {
+		return s.timers.sendChecked(ctx, records, g.ID(), time.Now(), g.Send)
+	}
 	setReplacement := func(r *receipt, w Write) { r.replacement = w }
 	return cmp.Or(letterErr,
-		sendDerived(ctx, g, retries, envelope.Record.Retry, g.Send, setReplacement),
+		sendDerived(ctx, g, retries, envelope.Record.Retry, sendRetries, setReplacement),
 		sendDerived(ctx, g, burials, envelope.Record.Bury, g.Bury, setReplacement))
 }
 
@@ -86,10 +95,10 @@ func (s *subscription) dropWithdrawnTimers(ctx context.Context, outcomes []drive
 	}
 	withdrawn, _, err := s.marks.WithdrawnRecords(ctx, records, 0)
 	for i := range withdrawn {
-		if withdrawn[i] {
-			receiptOf(dying[i].Claim).replacement = FinishedWrite{}
+		if r := receiptOf(dying[i].Claim); withdrawn[i] {
+			r.replacement = FinishedWrite{}
 		} else {
-			standing = append(standing, dying[i])
+			r.buriedTimer, standing = true, append(standing, dying[i])
 		}
 	}
 	return standing, err

@@ -14,6 +14,8 @@ import (
 const fetchMarksAge = 250 * time.Millisecond
 
 type subscription struct {
+	topic        string
+	timers       *timers
 	receiver     Receiver
 	marks        *marks.Reader
 	releaseMarks func()
@@ -27,6 +29,7 @@ type subscription struct {
 type receipt struct {
 	Delivery
 	letter, replacement Write
+	buriedTimer         bool // a timer's dead letter has been sent
 	settled             bool
 	repeats             []Delivery
 }
@@ -34,8 +37,9 @@ type receipt struct {
 func receiptOf(claim *driver.Claim) *receipt { return claim.Receipt.(*receipt) }
 
 func (b *Backend) newSubscription(topic string, receiver Receiver) *subscription {
+	b.CheckTimers()
 	reader, release := b.readers.Acquire(topic)
-	return &subscription{receiver: receiver, marks: reader, releaseMarks: release}
+	return &subscription{topic: topic, timers: b.timers, receiver: receiver, marks: reader, releaseMarks: release}
 }
 
 // Fetch drops what is withdrawn or repeated. If the marks cannot be read it leaves

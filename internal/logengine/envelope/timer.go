@@ -43,17 +43,20 @@ func (r Record) CheckedAt(t time.Time) Record {
 	return r
 }
 
-// DecodeTimer is [Decode] and [Record.FindTimer] for a sound record of a timer. For any other it quickly returns false.
-func DecodeTimer(data []byte) (Record, bool) {
+// DecodeTimer is [Decode] and [Record.FindTimer] for a sound record of a timer. For any other it quickly returns nil.
+func DecodeTimer(data []byte) *Record {
 	if len(data) < frameHeaderBytes {
-		return Record{}, false
+		return nil
 	}
 	end := frameHeaderBytes + int64(binary.BigEndian.Uint32(data[4:])) + checksumBytes
 	timer := payload.TimerOf(data[min(end, int64(len(data))):])
 	if timer == (driver.ID{}) {
-		return Record{}, false
+		return nil
 	}
 	r, err := Decode(data)
+	if err != nil {
+		return nil
+	}
 	r.Timer = timer
-	return r, err == nil
+	return &r
 }

@@ -20,27 +20,72 @@ import (
 const (
 	waitTimeout = 2 * time.Minute
 	group       = "g"
+	// span stands for the day after which timers are checked.
+	span = 5 * time.Second
 )
+
+type namespace struct {
+	Broker
+	url  string
+	used driver.Usage
+}
+
+func newNamespace(t *testing.T, b Broker) *namespace {
+	n := &namespace{Broker: b, url: b.URL(newName()), used: driver.Usage{Groups: []string{group}}}
+	t.Cleanup(func() {
+		f := n.open(t, "")
+		f.retry(func() error { return f.backend.RemoveNamespace(f.ctx, n.used) })
+	})
+	return n
+}
+
+func (n *namespace) newTopic() string {
+	topic := newName()
+	n.used.Topics = append(n.used.Topics, topic)
+	return topic
+}
 
 // fixture is a client, and a topic of its own.
 type fixture struct {
 	*testing.T
-	ctx     context.Context
-	url     string
-	topic   string
-	backend *logengine.Backend
+	namespace *namespace
+	ctx       context.Context
+	logger    *slog.Logger
+	topic     string
+	backend   *logengine.Backend
 }
 
 func newName() string { return "t" + strings.ToLower(rand.Text()[:10]) }
 
-func open(t *testing.T, url, topic string) *fixture {
+func (n *namespace) open(t *testing.T, topic string) *fixture {
 	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
+	f := &fixture{T: t, namespace: n, ctx: ctx, logger: slog.New(slog.NewTextHandler(t.Output(), nil)), topic: topic}
 	t.Cleanup(cancel)
-	opened, err := driver.Open(ctx, url, slog.New(slog.NewTextHandler(t.Output(), nil)))
+	opened, err := driver.Open(ctx, n.url, f.logger)
 	require.NoError(t, err)
-	f := &fixture{T: t, ctx: ctx, url: url, topic: topic, backend: opened.(*logengine.Backend)}
+	f.backend = opened.(*logengine.Backend)
+	f.backend.SetTimerSpan(span)
 	t.Cleanup(func() { require.NoError(t, f.backend.Close()) })
 	return f
+}
+
+// another returns a new client, for the same topic.
+func (f *fixture) another() *fixture { return f.namespace.open(f.T, f.topic) }
+
+// letterCounter returns a function that counts the group's stored letters, cancelled or not, and deletes none.
+func (f *fixture) letterCounter() func() (int, error) {
+	transport, err := f.namespace.Transport(f.ctx, f.namespace.url, f.logger)
+	require.NoError(f, err)
+	f.Cleanup(func() { require.NoError(f, transport.Close()) })
+	groups, err := transport.Groups(f.ctx, f.topic)
+	require.NoError(f, err)
+	return func() (count int, err error) {
+		err = groups[group].Browse(f.ctx, logengine.Selection{}, func(_ context.Context, page []logengine.Letter, _ func([]logengine.Letter) error) (bool, error) {
+			count += len(page)
+			return true, nil
+		})
+		return count, err
+	}
 }
 
 // retry repeats a call until it succeeds, as the core would.
@@ -48,7 +93,7 @@ func (f *fixture) retry(call func() error) {
 	f.Helper()
 	for err := call(); err != nil; err = call() {
 		require.NoError(f, f.ctx.Err(), "the last error was %v", err)
-		time.Sleep(50 * time.Millisecond)
+		time.Sleep(200 * time.Millisecond)
 	}
 }
 
@@ -108,7 +153,7 @@ func (c *consumer) close() {
 	}
 }
 
-// expect fetches claims until it has one with each body. Any other fails the test.
+// expect fetches claims until it has one with each body. Any other that stands fails the test.
 func (c *consumer) expect(bodies ...string) map[string]*driver.Claim {
 	c.Helper()
 	got := map[string]*driver.Claim{}
@@ -119,6 +164,10 @@ func (c *consumer) expect(bodies ...string) map[string]*driver.Claim {
 			return err
 		})
 		for _, claim := range claims {
+			if c.status(claim) == driver.Withdrawn { // a Fetch may go by marks that are a moment old
+				c.settle(driver.Outcome{Claim: claim, Action: driver.Done})
+				continue
+			}
 			body := c.bodyOf(claim.Record)
 			require.Contains(c, bodies, body)
 			require.NotContains(c, got, body)

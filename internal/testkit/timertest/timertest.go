@@ -3,31 +3,45 @@
 package timertest
 
 import (
+	"context"
+	"log/slog"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/logengine"
 )
 
-// Run runs the tests in one namespace of their own, whose URL it asks for, and removes that afterwards.
-func Run(t *testing.T, urlOf func(namespace string) string) {
-	url, used := urlOf(newName()), driver.Usage{Groups: []string{group}}
-	t.Cleanup(func() {
-		f := open(t, url, "")
-		f.retry(func() error { return f.backend.RemoveNamespace(f.ctx, used) })
-	})
+// Broker is what the tests need of a backend's package.
+type Broker struct {
+	URL      func(namespace string) string
+	RunRelay func(ctx context.Context, url string, logger *slog.Logger) error
+	// Transport connects below the engine.
+	Transport func(ctx context.Context, url string, logger *slog.Logger) (logengine.Transport, error)
+}
+
+// Run runs the tests in a namespace of their own, and removes that afterwards.
+func Run(t *testing.T, b Broker) {
+	n := newNamespace(t, b)
+	// These run one by one, since no other client may check or relay meanwhile.
+	t.Run("ConsumerFindsTheChecks", func(t *testing.T) { consumerFindsTheChecks(n.open(t, n.newTopic())) })
+	t.Run("RelayChecksTimers", func(t *testing.T) { relayChecksTimers(n.open(t, n.newTopic())) })
+	t.Run("LateConsumerHeedsTheMarks", func(t *testing.T) { lateConsumerHeedsTheMarks(n.open(t, n.newTopic())) })
 	for name, test := range map[string]func(*fixture){
-		"LastCallWins":                  lastCallWins,
-		"DeadLettersOutliveReplacement": deadLettersOutliveReplacement,
-		"RetryKeepsErrorNoteAndLetter":  retryKeepsErrorNoteAndLetter,
+		"LastCallWins":                     lastCallWins,
+		"DeadLettersOutliveReplacement":    deadLettersOutliveReplacement,
+		"RetryKeepsErrorNoteAndLetter":     retryKeepsErrorNoteAndLetter,
+		"LongTimersAreCheckedOnTheirWay":   longTimersAreCheckedOnTheirWay,
+		"LongSnoozeReachesOnlyItsOwnGroup": longSnoozeReachesOnlyItsOwnGroup,
+		"CancelledLettersAreDeleted":       cancelledLettersAreDeleted,
+		"ForeignChecksAreSetAside":         foreignChecksAreSetAside,
 	} {
-		topic := newName()
-		used.Topics = append(used.Topics, topic)
+		topic := n.newTopic()
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			test(open(t, url, topic))
+			test(n.open(t, topic))
 		})
 	}
 }
@@ -39,7 +53,7 @@ func lastCallWins(f *fixture) {
 	f.cancel(own.ID, cancelled.Timer, version("back", 0, "").Timer)
 	f.put(version("back", 0, "back"))
 
-	c := open(f.T, f.url, f.topic).subscribe()
+	c := f.another().subscribe()
 	claims := c.expect("sooner", "later", "again", "back")
 	f.put(version("sooner", time.Hour, "replacement"))
 	require.Equal(f, driver.Withdrawn, c.status(claims["sooner"]))
