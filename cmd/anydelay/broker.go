@@ -62,7 +62,7 @@ func (a *app) openSelected(ctx context.Context, access access) (*delay.Client, e
 		a.statusf("memory: stores nothing, so no other command sees what this one does")
 	}
 	if path := missingFile(broker); path != "" && access == mustExist {
-		return nil, fmt.Errorf("there is no SQLite file %s; only publish, consume and forward create one", path)
+		return nil, fmt.Errorf("there is no SQLite file %s; only publish, consume, forward and group create make one", path)
 	}
 	return a.open(ctx, broker)
 }

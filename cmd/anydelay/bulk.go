@@ -20,6 +20,18 @@ type bulkSender[T any] struct {
 	total int
 }
 
+// use takes items that are already checked.
+func (b *bulkSender[T]) use(items []T) {
+	b.total = len(items)
+	b.items = func(yield func(T, error) bool) {
+		for _, item := range items {
+			if !yield(item, nil) {
+				return
+			}
+		}
+	}
+}
+
 // check parses a whole file first, so that nothing from an invalid one reaches the broker.
 func (b *bulkSender[T]) check(ctx context.Context, source *input.Source, parse input.Parser[T]) (err error) {
 	bar := progress.New(b.app.stderr, "checking", input.Unknown)
@@ -38,7 +50,7 @@ func (b *bulkSender[T]) refused(err error) error {
 	return fmt.Errorf("%w; nothing was %s", err, b.done)
 }
 
-// send passes on the batches one after another, since the last call on a named ID wins.
+// send passes on the batches one after another, since the last call on a named ID or a timer wins.
 func (b *bulkSender[T]) send(ctx context.Context, send func(context.Context, []T) error) error {
 	bar := progress.New(b.app.stderr, b.doing, b.total)
 	defer bar.Clear()

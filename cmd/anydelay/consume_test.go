@@ -238,7 +238,7 @@ func TestGroupDelete(t *testing.T) {
 	sh.ok("group", "delete", topic, group)
 	sh.ok("stats", topic).prints("no groups")
 	sh.wantStored(0)
-	for _, command := range []string{"group delete %s %s", "dead list %s -g %s", "dead redrive %s -g %s --all"} {
+	for _, command := range []string{"group delete %s %s", "group pause %s %s", "group resume %s %s", "dead list %s -g %s", "dead redrive %s -g %s --all"} {
 		sh.command(strings.Fields(fmt.Sprintf(command, topic, group))...).exits(1).says("no such group")
 	}
 }

@@ -54,6 +54,41 @@ func (f countFlag) Set(text string) (err error) {
 	return nil
 }
 
+// rateFlag is a rate such as 10/s. Its zero value is no limit.
+type rateFlag times.Rate
+
+func (f *rateFlag) Type() string { return "RATE" }
+
+func (f *rateFlag) String() string {
+	if f.Count == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%d/%s", f.Count, f.Per)
+}
+
+func (f *rateFlag) Set(text string) error {
+	rate, err := times.ParseRate(text)
+	*f = rateFlag(rate)
+	return err
+}
+
+// exitCodesFlag is the exit codes of failures. It may be repeated, or list them with commas.
+type exitCodesFlag []int
+
+func (f *exitCodesFlag) Type() string   { return "CODE" }
+func (f *exitCodesFlag) String() string { return strings.Trim(fmt.Sprint([]int(*f)), "[]") }
+
+func (f *exitCodesFlag) Set(text string) error {
+	for word := range strings.SplitSeq(text, ",") {
+		code, err := strconv.Atoi(strings.TrimSpace(word))
+		if err != nil || code < 1 || code > 255 {
+			return errors.New("it must be an exit code from 1 to 255, or several with commas")
+		}
+		*f = append(*f, code)
+	}
+	return nil
+}
+
 // groupFlag is the name of a group.
 type groupFlag string
 

@@ -23,14 +23,14 @@ func (a *app) forwardCommand() *cobra.Command {
 read. A record has the message's key, headers and body, and an anydelay-id header.
 
 A message is settled only after Kafka has acknowledged it. One that fails is tried
-again for as long as it takes, at least every 30 s.`,
+again for as long as it takes, at least every 30 s. Crashes count only with --max-crashes.`,
 		Example: `  anydelay forward transfers --group to-kafka --to kafka://localhost:9092/transfers.due`,
 		Args:    cobra.MatchAll(topicThen(), func(cmd *cobra.Command, _ []string) error { return refuseEmpty(cmd, "to") }),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return ignoreStop(cmd.Context(), a.forward(cmd.Context(), args[0], to, flags))
 		},
 	}
-	flags.addTo(cmd)
+	flags.addTo(cmd, "never")
 	cmd.Flags().StringVar(&to, "to", "", "the Kafka topic's `URL`, or its name in the config file (required)")
 	must(errors.Join(cmd.MarkFlagRequired("to"), cmd.RegisterFlagCompletionFunc("to", a.completeBrokers)))
 	return cmd

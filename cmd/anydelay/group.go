@@ -9,26 +9,64 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
+type groupAction struct {
+	name, done  string
+	short, long string
+	access      access
+	apply       func(client *delay.Client, ctx context.Context, topic, group string) error
+}
+
+var groupActions = []groupAction{
+	{
+		name: "create", done: "created", access: mayCreate, apply: (*delay.Client).CreateGroup,
+		short: "Create a group before its first consumer runs",
+		long: `Create a group, unless it exists. It collects what comes due from now until it is
+deleted, as it would after its first consume.`,
+	},
+	{
+		name: "pause", done: "paused", access: mustExist, apply: (*delay.Client).Pause,
+		short: "Keep a group's consumers from starting handlers",
+		long: `Pause a group. Within 2 s its consumers, present and later, start no more handlers.
+Running ones finish, and messages wait in the broker with no attempt counted.`,
+	},
+	{
+		name: "resume", done: "resumed", access: mustExist, apply: (*delay.Client).Resume,
+		short: "End a group's pause",
+		long:  "End a group's pause, if it has one.",
+	},
+	{
+		name: "delete", done: "deleted", access: mustExist, apply: (*delay.Client).DeleteGroup,
+		short: "Delete a group with its backlog and dead letters",
+		long:  "Delete a group with its backlog and dead letters. Stop its consumers first.",
+	},
+}
+
 func (a *app) groupCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "group", Short: "Delete a consumer group"}
-	cmd.AddCommand(&cobra.Command{
-		Use:   "delete TOPIC GROUP",
-		Short: "Delete a group with its backlog and dead letters",
-		Long: `Delete a group with its backlog and dead letters. Stop its consumers first.
-A group collects messages from its first consume until it is deleted.`,
-		Example: "  anydelay group delete orders.timeout debugging",
+	cmd := &cobra.Command{Use: "group", Short: "Create, pause, resume or delete a consumer group"}
+	for _, action := range groupActions {
+		cmd.AddCommand(a.groupActionCommand(action))
+	}
+	return cmd
+}
+
+func (a *app) groupActionCommand(action groupAction) *cobra.Command {
+	return &cobra.Command{
+		Use:     action.name + " TOPIC GROUP",
+		Short:   action.short,
+		Long:    action.long,
+		Example: "  anydelay group " + action.name + " orders.timeout restock",
 		Args: cobra.MatchAll(topicThen("GROUP"), func(_ *cobra.Command, args []string) error {
 			return limits.CheckName("group", args[1])
 		}),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return a.withClient(cmd.Context(), mustExist, func(client *delay.Client) error {
-				err := a.call(cmd.Context(), func(ctx context.Context) error { return client.DeleteGroup(ctx, args[0], args[1]) })
+			topic, group := args[0], args[1]
+			return a.withClient(cmd.Context(), action.access, func(client *delay.Client) error {
+				err := a.call(cmd.Context(), func(ctx context.Context) error { return action.apply(client, ctx, topic, group) })
 				if err == nil {
-					a.statusf("deleted group %s of topic %s", args[1], args[0])
+					a.statusf("%s group %s of topic %s", action.done, group, topic)
 				}
 				return err
 			})
 		},
-	})
-	return cmd
+	}
 }

@@ -25,32 +25,35 @@ func (a *app) publishCommand() *cobra.Command {
 		Use:   "publish TOPIC (BODY (--in DURATION | --due TIME) | --file FILE)",
 		Short: "Publish one message, or a file of them, and print the IDs",
 		Long: `Publish one message, or a file of them, and print one ID for each, in order.
-A BODY of - is read from stdin.
+A BODY of - is read from stdin. A topic has one timer of each name, and the last
+call or line that sets it wins.
 
 A file has one JSON object a line:
 
   {"body": "order-42", "in": "30m"}
   {"body": {"id": 43}, "due": "2030-01-31T09:00:00Z", "name": "order-43", "key": "k", "headers": {"a": "b"}}
+  {"body": "close it", "in": "10m", "timer": "chat-7"}
 
 A file is checked whole before anything is published, and every "in" counts from one instant.
 A pipe is published as it arrives, and stops at a bad line.`,
 		Example: `  anydelay publish orders.timeout order-42 --in 30m
   anydelay publish transfers '{"amount":250}' --due '2030-01-31 09:00' --tz Europe/Berlin --name rent-jan
+  anydelay publish chats.idle 'close it' --timer chat-7 --in 10m
   anydelay publish orders.timeout --file orders.jsonl > ids.txt
   tail -f orders.jsonl | anydelay publish orders.timeout --file -`,
 		Args: checkPublishArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			rules := input.Rules{Now: time.Now}
-			var err error
-			if zone := flagValue(cmd, "tz"); zone != nil {
-				if rules.Zone, err = times.ParseZone(*zone); err != nil {
-					return invalid.Errorf("--tz: %w", err)
-				}
+			rules, err := rulesOfFlags(cmd)
+			if err != nil {
+				return err
 			}
 			if file != "" {
 				return a.publishFile(cmd.Context(), args[0], file, rules)
 			}
-			draft := input.Draft{In: flagValue(cmd, "in"), Due: flagValue(cmd, "due"), Name: flagValue(cmd, "name"), Key: key, Body: []byte(args[1])}
+			draft := input.Draft{
+				In: flagValue(cmd, "in"), Due: flagValue(cmd, "due"), Name: flagValue(cmd, "name"), Timer: flagValue(cmd, "timer"),
+				Key: key, Body: []byte(args[1]),
+			}
 			if draft.Headers, err = parseHeaders(headers); err != nil {
 				return err
 			}
@@ -65,7 +68,8 @@ A pipe is published as it arrives, and stops at a bad line.`,
 	flags := cmd.Flags()
 	flags.String("in", "", "the delay: a `DURATION` such as 90s, 30m or 2d12h")
 	flags.String("due", "", "the due `TIME`, such as 2030-01-31T09:00:00Z")
-	flags.String("tz", "", "the `ZONE` of times that have none: UTC, Local, Europe/Berlin, +02:00")
+	flags.String("tz", "", zoneUsage)
+	flags.String("timer", "", "set the timer of this `NAME`, in place of any earlier version")
 	flags.String("name", "", "make the ID from this `NAME` and --due, so that publishing again replaces the message")
 	flags.StringVar(&key, "key", "", "the message's `KEY`")
 	flags.StringArrayVarP(&headers, "header", "H", nil, "a header, as `NAME=VALUE`; repeat it for more")
@@ -81,7 +85,7 @@ func checkPublishArgs(cmd *cobra.Command, args []string) error {
 		}
 		return topicThen("BODY")(cmd, args)
 	}
-	for _, name := range []string{"in", "due", "name", "key", "header"} {
+	for _, name := range []string{"in", "due", "name", "timer", "key", "header"} {
 		if flagValue(cmd, name) != nil {
 			return fmt.Errorf("--%s does not go with --file, where each line has its own", name)
 		}
@@ -105,6 +109,18 @@ func parseHeaders(pairs []string) (map[string]string, error) {
 		headers[name] = value
 	}
 	return headers, nil
+}
+
+const zoneUsage = "the `ZONE` of times that have none: UTC, Local, Europe/Berlin, +02:00"
+
+func rulesOfFlags(cmd *cobra.Command) (rules input.Rules, err error) {
+	rules.Now = time.Now
+	if zone := flagValue(cmd, "tz"); zone != nil {
+		if rules.Zone, err = times.ParseZone(*zone); err != nil {
+			return rules, invalid.Errorf("--tz: %w", err)
+		}
+	}
+	return rules, nil
 }
 
 func messageOfFlags(draft input.Draft, rules input.Rules) (delay.Message, error) {

@@ -19,13 +19,33 @@ type consumerFlags struct {
 	group       groupFlag
 	concurrency int
 	span, drain time.Duration
+
+	// These are zero unless they were given.
+	rate           rateFlag
+	handlerTimeout time.Duration
+	maxCrashes     int
 }
 
-func (f *consumerFlags) addTo(cmd *cobra.Command) {
+func (f *consumerFlags) addTo(cmd *cobra.Command, defaultMaxCrashes string) {
 	f.group.addTo(cmd)
 	cmd.Flags().Var(countFlag{&f.concurrency}, "concurrency", "how many messages are handled at once")
 	cmd.Flags().Var(durationFlag{&f.span}, "for", "end after this long")
 	cmd.Flags().Var(durationFlag{&f.drain}, "drain", "how long messages in hand, and settling them, may take at the end")
+	cmd.Flags().Var(&f.rate, "rate", "the most messages that the whole group starts, such as 10/s, 600/m or 5/10s")
+	cmd.Flags().Var(durationFlag{&f.handlerTimeout}, "handler-timeout", "how long one message may take")
+	cmd.Flags().Var(countFlag{&f.maxCrashes}, "max-crashes",
+		"after how many deaths of a consumer a message becomes a dead letter (default "+defaultMaxCrashes+")")
+}
+
+func (f *consumerFlags) options() []delay.ConsumeOption {
+	options := []delay.ConsumeOption{delay.Group(string(f.group)), delay.Concurrency(f.concurrency), delay.HandlerTimeout(f.handlerTimeout)}
+	if f.rate.Count > 0 {
+		options = append(options, delay.Rate(f.rate.Count, f.rate.Per))
+	}
+	if f.maxCrashes > 0 {
+		options = append(options, delay.MaxCrashes(f.maxCrashes))
+	}
+	return options
 }
 
 // work runs a consumer on the broker in use.
@@ -35,7 +55,7 @@ func (a *app) work(ctx context.Context, flags consumerFlags, job worker.Job) err
 		return err
 	}
 	job.Abort, job.Drain, job.Close, job.Logger = a.abort, flags.drain, client.Close, a.logger(slog.LevelWarn)
-	job.Options = append(job.Options, delay.Group(string(flags.group)), delay.Concurrency(flags.concurrency))
+	job.Options = append(job.Options, flags.options()...)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	if flags.span > 0 {

@@ -13,10 +13,10 @@ import (
 
 // Draft is a message as a line or the flags describe it. A nil field was not given.
 type Draft struct {
-	In, Due, Name *string
-	Key           string
-	Headers       map[string]string
-	Body          []byte
+	In, Due, Name, Timer *string
+	Key                  string
+	Headers              map[string]string
+	Body                 []byte
 }
 
 // Rules say how a draft is read.
@@ -31,6 +31,8 @@ func (d Draft) Message(rules Rules, fieldName func(field string) string) (delay.
 	switch {
 	case d.In != nil && d.Due != nil:
 		return delay.Message{}, fmt.Errorf("give either %s or %s, not both", fieldName("in"), fieldName("due"))
+	case d.Name != nil && d.Timer != nil:
+		return delay.Message{}, fmt.Errorf("give either %s or %s, not both: a timer has its own name", fieldName("name"), fieldName("timer"))
 	case d.Name != nil && d.Due == nil:
 		return delay.Message{}, fmt.Errorf("%s needs %s, since a named ID is made of the name and the due time", fieldName("name"), fieldName("due"))
 	case d.In == nil && d.Due == nil:
@@ -53,6 +55,12 @@ func (d Draft) Message(rules Rules, fieldName func(field string) string) (delay.
 	if err != nil {
 		return delay.Message{}, fmt.Errorf("%s: %w", fieldName(field), err)
 	}
+	if d.Timer != nil {
+		if _, err := TimerID(*d.Timer); err != nil {
+			return delay.Message{}, fmt.Errorf("%s: %w", fieldName("timer"), err)
+		}
+		msg.Timer = *d.Timer
+	}
 	return msg, payload.Content{Key: d.Key, Headers: d.Headers, Body: d.Body}.Check()
 }
 
@@ -68,7 +76,7 @@ func (d Draft) dueTime(now time.Time, zone *time.Location) (due time.Time, field
 // Size estimates the memory that a message takes, for Batches.
 func Size(msg delay.Message) int {
 	const perHeader = 64
-	size := len(msg.Key) + len(msg.Body)
+	size := len(msg.Key) + len(msg.Body) + len(msg.Timer)
 	for name, value := range msg.Headers {
 		size += perHeader + len(name) + len(value)
 	}

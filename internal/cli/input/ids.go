@@ -10,8 +10,10 @@ import (
 	"strings"
 	"time"
 	"unicode"
+	"unicode/utf8"
 
 	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
@@ -19,28 +21,31 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
-// IDs is the parser of ID lists: IDs between line ends, spaces or commas, bare
-// or quoted, or output lines, of which it takes the "id".
+var errNoAddress = errors.New(`expected an ID, or a JSON object that has one "id" or "timer"`)
+
+// IDs is the parser of ID lists: IDs between line ends, spaces or commas, bare or quoted, and
+// JSON objects. An object stands for its "id" or, if it has none, for its "timer".
 func IDs(r io.Reader) iter.Seq2[delay.ID, error] {
 	return func(yield func(delay.ID, error) bool) {
+		list := idList{line: 1}
 		scanner := bufio.NewScanner(asUTF8(r))
 		scanner.Buffer(nil, maxItemBytes)
-		line := 1
-		for ; scanner.Scan(); line++ {
-			for id, err := range idsOfLine(scanner.Bytes()) {
-				if err != nil {
-					yield(id, invalid.Errorf("line %d: %w", line, err))
-					return
-				}
-				if !yield(id, nil) {
-					return
-				}
+		scanner.Split(list.split)
+		for scanner.Scan() {
+			id, err := idOfItem(scanner.Bytes())
+			if err != nil {
+				yield(id, invalid.Errorf("line %d: %w", list.line, err))
+				return
 			}
+			if !yield(id, nil) {
+				return
+			}
+			list.line += countLines(scanner.Bytes())
 		}
 		if err := scanner.Err(); errors.Is(err, bufio.ErrTooLong) {
-			yield(delay.ID{}, invalid.Errorf("line %d: over the limit of %d MiB for one line", line, maxItemBytes>>20))
+			yield(delay.ID{}, invalid.Errorf("line %d: over the limit of %d MiB for one line", list.line, maxItemBytes>>20))
 		} else if err != nil {
-			yield(delay.ID{}, fmt.Errorf("line %d: %w", line, err))
+			yield(delay.ID{}, fmt.Errorf("line %d: %w", list.line, err))
 		}
 	}
 }
@@ -52,25 +57,57 @@ func ParseID(text string) (delay.ID, error) {
 	if err != nil {
 		return id, err
 	}
-	if err := payload.CheckID(driver.ID(id), time.Now()); err != nil {
+	if err := payload.CheckCancel(driver.ID(id), time.Now()); err != nil {
 		return id, invalid.Errorf("%s is no message's ID: %w", id, err)
 	}
 	return id, nil
 }
 
-func idsOfLine(line []byte) iter.Seq2[delay.ID, error] {
-	return func(yield func(delay.ID, error) bool) {
-		// A UUID in braces has no colon.
-		if line = bytes.TrimSpace(line); bytes.HasPrefix(line, []byte("{")) && bytes.Contains(line, []byte(`":`)) {
-			yield(idOfOutputLine(line))
-			return
-		}
-		for word := range bytes.FieldsFuncSeq(line, separatesIDs) {
-			if !yield(ParseID(string(word))) {
-				return
-			}
-		}
+// TimerID is delay.TimerID for a name that may be wrong.
+func TimerID(name string) (delay.ID, error) {
+	id := delay.TimerID(name)
+	return id, payload.CheckCancel(driver.ID(id), time.Now())
+}
+
+// idList splits a list into words and JSON objects.
+type idList struct {
+	line int // on which the last item starts
+}
+
+func (l *idList) split(data []byte, atEOF bool) (advance int, item []byte, err error) {
+	rest := bytes.TrimLeftFunc(data, separatesIDs)
+	skipped := len(data) - len(rest)
+	l.line += countLines(data[:skipped])
+	length := itemLength(rest)
+	switch {
+	case length > 0:
+		return skipped + length, rest[:length], nil
+	case atEOF && len(rest) > 0:
+		return len(data), rest, nil
 	}
+	return skipped, nil, nil
+}
+
+// itemLength returns the length of the item that data begins with, or 0 if its end is yet to come.
+func itemLength(data []byte) int {
+	if !mayBeObject(data) {
+		return max(bytes.IndexFunc(data, separatesIDs), 0)
+	}
+	object, err := jsontext.NewDecoder(bytes.NewBuffer(data), jsontext.AllowDuplicateNames(true)).ReadValue()
+	switch {
+	case err == nil:
+		return len(object)
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return 0
+	}
+	return len(data) // parsing it reports the error
+}
+
+// mayBeObject tells a JSON object, or its first bytes, from a UUID in braces.
+func mayBeObject(data []byte) bool {
+	inside, braced := bytes.CutPrefix(data, []byte("{"))
+	first, _ := utf8.DecodeRune(inside)
+	return braced && !unicode.Is(unicode.ASCII_Hex_Digit, first)
 }
 
 func separatesIDs(c rune) bool {
@@ -81,12 +118,28 @@ func separatesIDs(c rune) bool {
 	return unicode.IsSpace(c)
 }
 
-func idOfOutputLine(line []byte) (delay.ID, error) {
-	var messageObject struct {
-		ID string `json:"id,case:ignore"`
+func idOfItem(item []byte) (delay.ID, error) {
+	if !mayBeObject(item) {
+		return ParseID(string(item))
 	}
-	if err := json.Unmarshal(line, &messageObject); err != nil || messageObject.ID == "" {
-		return delay.ID{}, errors.New(`expected an ID, or a JSON object on one line that has one "id"`)
+	var object struct {
+		ID    string         `json:"id,case:ignore"`
+		Timer jsontext.Value `json:"timer,case:ignore"`
 	}
-	return ParseID(messageObject.ID)
+	switch err := json.Unmarshal(item, &object); {
+	case err == nil && object.ID != "":
+		// An output line means its own version of a timer. A later one may be waiting, and must stay.
+		return ParseID(object.ID)
+	case err != nil || object.Timer == nil || object.Timer.Kind() == 'n':
+		return delay.ID{}, errNoAddress
+	}
+	name, err := timerName(object.Timer)
+	var id delay.ID
+	if err == nil {
+		id, err = TimerID(*name)
+	}
+	if err != nil {
+		return id, fmt.Errorf(`"timer": %w`, err)
+	}
+	return id, nil
 }

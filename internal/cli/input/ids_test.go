@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"golang.org/x/text/encoding/unicode"
@@ -19,18 +20,29 @@ func TestIDListAsPeopleSaveIt(t *testing.T) {
 	a, b := want[0].String(), want[1].String()
 	dead := output.AppendDeadLetter(nil, "t", delay.DeadLetter{Message: delay.Message{ID: want[0], Body: []byte(b)}})
 	for name, text := range map[string]string{
-		"clean":        a + "\n" + b + "\n",
-		"Windows":      "\ufeff" + a + "\r\n\r\n " + strings.ToUpper(b),
-		"joined files": "\ufeff" + a + "\n\ufeff" + b,
-		"UTF-16":       inUTF16(t, unicode.LittleEndian, a+"\r\n"+b+"\r\n"),
-		"one line":     a + " " + b,
-		"JSON array":   "[\n  \"" + a + "\",\n  \"" + b + "\"\n]",
-		"braces":       "{" + a + "}\n{" + b + "}",
-		"output lines": string(dead) + `{"ID": "` + b + `"}`,
+		"clean":                    a + "\n" + b + "\n",
+		"Windows":                  "\ufeff" + a + "\r\n\r\n " + strings.ToUpper(b),
+		"joined files":             "\ufeff" + a + "\n\ufeff" + b,
+		"UTF-16":                   inUTF16(t, unicode.LittleEndian, a+"\r\n"+b+"\r\n"),
+		"one line":                 a + " " + b,
+		"JSON array":               "[\n  \"" + a + "\",\n  \"" + b + "\"\n]",
+		"braces":                   "{" + a + "}\n{" + b + "}",
+		"objects on several lines": "[\n  {\n    \"id\": \"" + a + "\"\n  },\n  {\"id\": \"" + b + "\"}\n]",
+		"output lines":             string(dead) + `{"ID": "` + b + `"}`,
 	} {
 		if got, err := collect(IDs(strings.NewReader(text))); !slices.Equal(got, want) || err != nil {
 			t.Errorf("%s: got %v, %v", name, got, err)
 		}
+	}
+}
+
+func TestObjectStandsForItsIDOrElseItsTimer(t *testing.T) {
+	version := delay.Timer("chat-7", time.Now(), nil)
+	text := `{"timer": "chat 7, \"é\" é", "in": "1m", "body": {"id": 1}}` + "\r\n" + `{"id": null, "Timer": 42}` + "\n" +
+		string(output.AppendDeadLetter(nil, "t", delay.DeadLetter{Message: version})) + delay.TimerID("a").String()
+	want := []delay.ID{delay.TimerID(`chat 7, "é" é`), delay.TimerID("42"), version.ID, delay.TimerID("a")}
+	if got, err := collect(IDs(iotest.OneByteReader(strings.NewReader(text)))); !slices.Equal(got, want) || err != nil {
+		t.Errorf("got %v, %v; want %v", got, err, want)
 	}
 }
 
@@ -41,6 +53,11 @@ func TestWrongIDNamesItsLine(t *testing.T) {
 		good[:35]:                              "is not an ID",
 		"6ba7b810-9dad-41d1-80b4-00c04fd430c8": "version 7 or 8",
 		"ffffffff-ffff-7fff-8fff-ffffffffffff": "10 years",
+		`{"timer":null}`:                       `or "timer"`,
+		`{"timer":"a","Timer":"b"}`:            `or "timer"`,
+		`{"timer":"a"`:                         `or "timer"`,
+		`{"timer":""}`:                         `"timer": a timer's name must be`,
+		`{"timer":true}`:                       `"timer": must be the timer's name`,
 		`{"body":"x"}`:                         `one "id"`,
 	} {
 		got, err := collect(IDs(strings.NewReader(good + "\n\n" + line + "\n" + good)))

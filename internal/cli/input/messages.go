@@ -19,7 +19,7 @@ import (
 
 // fields lists what a line may hold. Those from "id" on are what output lines add.
 var fields = []string{
-	"body", "in", "due", "key", "name", "headers", "body_base64", "key_base64", "headers_base64",
+	"body", "in", "due", "key", "name", "timer", "headers", "body_base64", "key_base64", "headers_base64",
 	"id", "topic", "received", "late_ms", "attempt", "attempts", "error", "failed_at",
 }
 
@@ -143,6 +143,8 @@ func (o *messageObject) read(s *stream, field string) error {
 		o.Due, err = optionalText(value)
 	case "name":
 		o.Name, err = optionalText(value)
+	case "timer":
+		o.Timer, err = timerName(value)
 	case "headers", "headers_base64":
 		err = errors.New(`must be an object such as {"tenant": "acme"}`)
 	case "id":
@@ -222,6 +224,14 @@ func textOf(value jsontext.Value, isBase64 bool) (string, error) {
 func optionalText(value jsontext.Value) (*string, error) {
 	text, err := textOf(value, false)
 	return &text, err
+}
+
+// timerName refuses true and false, by which all lines would set one timer and only the last would fire.
+func timerName(value jsontext.Value) (*string, error) {
+	if kind := value.Kind(); kind != '"' && kind != '0' {
+		return nil, errors.New(`must be the timer's name, such as "chat-42"`)
+	}
+	return optionalText(value)
 }
 
 func idOf(value jsontext.Value) (delay.ID, error) {

@@ -46,6 +46,9 @@ func AppendDeadLetter(line []byte, topic string, d delay.DeadLetter) []byte {
 func appendMessage(line []byte, topic string, msg delay.Message) []byte {
 	line = append(append(line, `{"id":"`...), msg.ID.String()...)
 	line = appendQuoted(append(line, `","topic":`...), topic)
+	if msg.Timer != "" {
+		line = appendQuoted(append(line, `,"timer":`...), msg.Timer)
+	}
 	line = appendBytes(line, "key", []byte(msg.Key))
 	line = appendHeaders(line, msg.Headers)
 	line = appendBytes(line, "body", msg.Body)
@@ -63,10 +66,25 @@ func appendBytes(line []byte, field string, value []byte) []byte {
 }
 
 func appendHeaders(line []byte, headers map[string]string) []byte {
-	if len(headers) == 0 {
-		return append(line, `,"headers":{}`...)
+	text, binary := headerMembers(headers)
+	line = append(append(line, `,"headers":{`...), text...)
+	if binary != nil {
+		line = append(append(line, `},"headers_base64":{`...), binary...)
 	}
-	var text, binary []byte
+	return append(line, '}')
+}
+
+// FormatHeaders returns the JSON objects of a line's "headers" and "headers_base64".
+func FormatHeaders(headers map[string]string) (text, binary string) {
+	textMembers, binaryMembers := headerMembers(headers)
+	return "{" + string(textMembers) + "}", "{" + string(binaryMembers) + "}"
+}
+
+// headerMembers returns the headers as the members of two JSON objects: the values that are UTF-8, and the others in base64.
+func headerMembers(headers map[string]string) (text, binary []byte) {
+	if len(headers) == 0 {
+		return nil, nil // spares the allocations of sorting
+	}
 	for _, name := range slices.Sorted(maps.Keys(headers)) {
 		if value := headers[name]; utf8.ValidString(value) {
 			text = appendQuoted(appendName(text, name), value)
@@ -74,11 +92,7 @@ func appendHeaders(line []byte, headers map[string]string) []byte {
 			binary = appendBase64(appendName(binary, name), []byte(value))
 		}
 	}
-	line = append(append(line, `,"headers":{`...), text...)
-	if binary != nil {
-		line = append(append(line, `},"headers_base64":{`...), binary...)
-	}
-	return append(line, '}')
+	return text, binary
 }
 
 func appendName(members []byte, name string) []byte {

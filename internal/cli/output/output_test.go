@@ -26,8 +26,9 @@ func TestLines(t *testing.T) {
 	}
 
 	msg.Key, msg.Body, msg.Headers = "\xfe", []byte{0xff}, map[string]string{"b": "2", "a": "1", "c": "\xfd"}
+	msg.Timer = `chat "7"`
 	got = string(AppendDeadLetter(nil, "t", delay.DeadLetter{Message: msg, Attempts: 3, Error: "no", FailedAt: due.Add(time.Second)}))
-	want = start + `"key_base64":"/g==","headers":{"a":"1","b":"2"},"headers_base64":{"c":"/Q=="},"body_base64":"/w==",` +
+	want = start + `"timer":"chat \"7\"","key_base64":"/g==","headers":{"a":"1","b":"2"},"headers_base64":{"c":"/Q=="},"body_base64":"/w==",` +
 		`"due":"2030-01-31T09:00:00.000Z","attempts":3,"error":"no","failed_at":"2030-01-31T09:00:01.000Z"}` + "\n"
 	if got != want {
 		t.Errorf("got  %swant %s", got, want)

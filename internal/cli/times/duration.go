@@ -1,4 +1,4 @@
-// Package times parses the durations, times and zones that people type, and
+// Package times parses the durations, times, zones and rates that people type, and
 // refuses those that could mean several things.
 package times
 

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -19,8 +20,8 @@ import (
 )
 
 // Command returns a handler that runs a program, with no shell, for each
-// message. It refuses a program that cannot be found.
-func Command(argv []string, stdout *os.File, stderr io.Writer) (delay.Handler, error) {
+// message. It refuses a program that cannot be found. An exit with one of permanentExits is a permanent failure.
+func Command(argv []string, permanentExits []int, stdout *os.File, stderr io.Writer) (delay.Handler, error) {
 	path, err := exec.LookPath(argv[0])
 	if err != nil {
 		if lookup, ok := errors.AsType[*exec.Error](err); ok {
@@ -31,32 +32,29 @@ func Command(argv []string, stdout *os.File, stderr io.Writer) (delay.Handler, e
 		}
 		return nil, invalid.Errorf("cannot run %.80q: %w", argv[0], err)
 	}
-	return (&command{path: path, argv: argv, stdout: stdout, stderr: stderr}).run, nil
+	return (&command{path: path, argv: argv, permanentExits: permanentExits, stdout: stdout, stderr: stderr}).run, nil
 }
 
 type command struct {
-	path   string
-	argv   []string
-	stdout *os.File
-	stderr io.Writer
+	path           string
+	argv           []string
+	permanentExits []int
+	stdout         *os.File
+	stderr         io.Writer
 
 	watchdog watchdog
 	warnOnce sync.Once
 }
 
 func (c *command) run(ctx context.Context, d delay.Delivery) error {
-	if strings.ContainsRune(d.Key, 0) {
-		return delay.Permanent(errors.New("the key has a NUL byte, which ANYDELAY_KEY cannot hold"))
+	variables, err := variablesOf(d)
+	if err != nil {
+		return delay.Permanent(err)
 	}
 	stderr := &tailWriter{out: c.stderr}
 	cmd := exec.CommandContext(ctx, c.path)
 	cmd.Args = c.argv
-	cmd.Env = append(os.Environ(),
-		"ANYDELAY_ID="+d.ID.String(),
-		"ANYDELAY_KEY="+d.Key,
-		"ANYDELAY_DUE="+output.FormatDue(d.ID.Due()),
-		"ANYDELAY_ATTEMPT="+strconv.Itoa(d.Attempt),
-	)
+	cmd.Env = append(os.Environ(), variables...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(d.Body), c.stdout, stderr
 	cmd.WaitDelay = stopGrace / 2
 	detach(cmd)
@@ -69,10 +67,11 @@ func (c *command) run(ctx context.Context, d delay.Delivery) error {
 		}
 		return fatalError{fmt.Errorf("cannot run %q: %w", c.argv[0], err)}
 	}
-	defer c.watch(cmd.Process)()
+	defer c.watch(ctx, cmd.Process)()
 
-	err := cmd.Wait()
-	if ctx.Err() != nil {
+	err = cmd.Wait()
+	interrupted := ctx.Err() != nil
+	if interrupted {
 		killProcessGroup(cmd.Process)
 	}
 	switch {
@@ -81,16 +80,40 @@ func (c *command) run(ctx context.Context, d delay.Delivery) error {
 	case output.ReaderGone(c.stdout):
 		return fatalError{ErrReaderGone}
 	case stderr.lastLine() != "":
-		return fmt.Errorf("%w: %s", err, stderr.lastLine())
-	default:
-		return err
+		err = fmt.Errorf("%w: %s", err, stderr.lastLine())
 	}
+	// The exit code of a command that was told to end says nothing about the message.
+	if !interrupted && slices.Contains(c.permanentExits, cmd.ProcessState.ExitCode()) {
+		return delay.Permanent(err)
+	}
+	return err
+}
+
+// variablesOf sets every variable, even to nothing, so that none is inherited from a consumer further out.
+func variablesOf(d delay.Delivery) ([]string, error) {
+	switch {
+	case strings.ContainsRune(d.Key, 0):
+		return nil, errors.New("the key has a NUL byte, which ANYDELAY_KEY cannot hold")
+	case strings.ContainsRune(d.Timer, 0):
+		return nil, errors.New("the timer's name has a NUL byte, which ANYDELAY_TIMER cannot hold")
+	}
+	headers, binaryHeaders := output.FormatHeaders(d.Headers)
+	return []string{
+		"ANYDELAY_TOPIC=" + d.Topic,
+		"ANYDELAY_ID=" + d.ID.String(),
+		"ANYDELAY_TIMER=" + d.Timer,
+		"ANYDELAY_KEY=" + d.Key,
+		"ANYDELAY_HEADERS=" + headers,
+		"ANYDELAY_HEADERS_BASE64=" + binaryHeaders,
+		"ANYDELAY_DUE=" + output.FormatDue(d.ID.Due()),
+		"ANYDELAY_ATTEMPT=" + strconv.Itoa(d.Attempt),
+	}, nil
 }
 
 // watch has the command killed if this process dies before release is called,
 // since its message then goes to another consumer.
-func (c *command) watch(process *os.Process) (release func()) {
-	release, err := c.watchdog.watch(process)
+func (c *command) watch(ctx context.Context, process *os.Process) (release func()) {
+	release, err := c.watchdog.watch(ctx, process)
 	if err != nil {
 		c.warnOnce.Do(func() {
 			fmt.Fprintf(c.stderr, "anydelay: commands or their children may run on if this process is killed: %v\n", err)

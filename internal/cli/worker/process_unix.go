@@ -3,6 +3,7 @@
 package worker
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"os"
@@ -60,7 +61,7 @@ func (w *watchdog) prepare() {
 }
 
 // watch covers a started command until release is called.
-func (w *watchdog) watch(process *os.Process) (release func(), err error) {
+func (w *watchdog) watch(_ context.Context, process *os.Process) (release func(), err error) {
 	if w.err != nil {
 		return nil, w.err
 	}

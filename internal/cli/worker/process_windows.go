@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"context"
 	"os"
 	"os/exec"
 	"syscall"
@@ -14,7 +15,7 @@ func detach(cmd *exec.Cmd) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{CreationFlags: syscall.CREATE_NEW_PROCESS_GROUP}
 }
 
-// killProcessGroup does nothing: on Windows, only the command itself is ended.
+// killProcessGroup does nothing: on Windows, the watchdog's release ends the children of an interrupted command.
 func killProcessGroup(*os.Process) {}
 
 // watchdog kills the running commands, with their children, when this process ends in any
@@ -23,14 +24,16 @@ type watchdog struct{}
 
 func (*watchdog) prepare() {}
 
-// watch covers a started command until release is called.
-func (*watchdog) watch(process *os.Process) (release func(), err error) {
+// watch covers a started command until release is called. If ctx has ended by then, release kills the command's children.
+func (*watchdog) watch(ctx context.Context, process *os.Process) (release func(), err error) {
 	job, err := windows.CreateJobObject(nil, nil)
 	if err != nil {
 		return nil, err
 	}
 	release = func() {
-		_ = setJobLimits(job, 0) // what a finished command has left running goes on
+		if ctx.Err() == nil {
+			_ = setJobLimits(job, 0) // what a finished command has left running goes on
+		}
 		_ = windows.CloseHandle(job)
 	}
 	if err := assignToJob(job, process); err != nil {
