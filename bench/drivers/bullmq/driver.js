@@ -45,7 +45,10 @@ function message(job, number, due) {
   const from = Math.floor(Math.random() * (filler.length - job.bodySize));
   const data = String(number).padEnd(numberWidth) + filler.slice(from, from + job.bodySize - numberWidth);
   const timestamp = Date.now();
-  return { name: "b", data, opts: { timestamp, delay: Math.max(Math.ceil(due) - timestamp, 0) } };
+  const delay = Math.max(Math.ceil(due) - timestamp, 0);
+  // These are the options of BullMQ's debounce mode, in which a job takes the place of a delayed one with its ID.
+  const debounce = job.task === "setTimers" && { deduplication: { id: `chat-${number}`, ttl: delay, extend: true, replace: true } };
+  return { name: "b", data, opts: { timestamp, delay, ...debounce } };
 }
 
 /** Consumes numbered messages, and notes when each first came. */
@@ -158,6 +161,8 @@ async function lateness(job, queue) {
 const tasks = {
   version: async (_, queue) => ({ version: (await queue.getVersion())?.replace("bullmq:", "") }),
   publish,
+  setTimers: publish,
+  countWaiting: async (_, queue) => ({ waiting: await queue.getDelayedCount() }),
   drain,
   lateness,
 };

@@ -19,11 +19,11 @@ func (s system) measure(ctx context.Context, q queue, j job.Job) (job.Result, er
 		MinDelay: milliseconds(j.MinDelayMs), MaxDelay: milliseconds(j.MaxDelayMs),
 	}
 	publishing := workload.Publishing{
-		Count: j.Count, Callers: j.Callers, Batch: j.Batch, BodySize: j.BodySize,
+		Count: j.Count, Callers: j.Callers, Batch: j.Batch, BodySize: j.BodySize, Timers: j.Task == job.SetTimers,
 		Due: func(int) time.Time { return time.Now().Add(load.MinDelay + rand.N(load.MaxDelay-load.MinDelay+1)) },
 	}
 	switch j.Task {
-	case job.Publish:
+	case job.Publish, job.SetTimers:
 		calls, err := workload.Publish(ctx, q, publishing)
 		return job.Result{PerSecond: calls.PerSecond}, err
 	case job.Drain:
@@ -43,6 +43,8 @@ func (s system) measure(ctx context.Context, q queue, j job.Job) (job.Result, er
 		return s.reopen(ctx, q, j, publishing)
 	case job.Cancel:
 		return cancel(ctx, q, publishing)
+	case job.CountWaiting:
+		return countWaiting(ctx, q)
 	}
 	return job.Result{}, fmt.Errorf("unknown task %q", j.Task)
 }
@@ -88,6 +90,15 @@ func cancel(ctx context.Context, q queue, p workload.Publishing) (job.Result, er
 		return topic.Client.Cancel(ctx, topic.Name, ids...)
 	})
 	return job.Result{}, err
+}
+
+func countWaiting(ctx context.Context, q queue) (job.Result, error) {
+	topic, ok := q.(anydelayQueue)
+	if !ok {
+		return job.Result{}, errors.New("only anydelay counts what waits")
+	}
+	stats, err := topic.Client.Stats(ctx, topic.Name)
+	return job.Result{Waiting: int(stats.Scheduled)}, err
 }
 
 func handled(drained workload.Drained, err error) (job.Result, error) {

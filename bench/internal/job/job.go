@@ -23,6 +23,10 @@ const (
 	Open Task = "open"
 	// Cancel cancels Count IDs.
 	Cancel Task = "cancel"
+	// SetTimers is Publish, with each message in the place of any that waits under its number. BullMQ's driver has it too.
+	SetTimers Task = "setTimers"
+	// CountWaiting counts the messages that are not yet due. BullMQ's driver has it too.
+	CountWaiting Task = "countWaiting"
 )
 
 // Settings tune a system, under its own names for them. With none, it runs at its defaults.
@@ -57,6 +61,7 @@ type Result struct {
 	Version string `json:"version,omitempty"`
 
 	PerSecond float64 `json:"perSecond,omitempty"`
+	Waiting   int     `json:"waiting,omitempty"`
 	// Millis is the median of Open, or the time to the first handler of Drain.
 	Millis float64 `json:"millis,omitempty"`
 	// LateMs has an entry for each message that came, negative if it was early.

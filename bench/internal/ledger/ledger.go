@@ -25,7 +25,7 @@ type Ledger struct {
 	timers   map[delay.ID]time.Duration
 	lastDue  time.Time
 
-	early, afterCancel, unknown, duplicated int
+	handled, early, afterCancel, unknown, duplicated int
 }
 
 type message struct {
@@ -61,6 +61,18 @@ func (l *Ledger) Cancelled(at time.Time, ids ...delay.ID) {
 	}
 }
 
+// Replaced notes when the call returned that replaced some versions of timers, which were not expected.
+// It keeps only those that were due in time to be handled all the same. Any other is a fault if it comes.
+func (l *Ledger) Replaced(at time.Time, ids ...delay.ID) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, id := range ids {
+		if id != (delay.ID{}) && id.Due().Sub(at) < cancelGrace {
+			l.messages[id] = &message{cancelled: at}
+		}
+	}
+}
+
 // Add enters what the process reported.
 func (l *Ledger) Add(p job.Progress) {
 	l.mu.Lock()
@@ -68,6 +80,7 @@ func (l *Ledger) Add(p job.Progress) {
 	for _, e := range p.Fired {
 		l.timers[e.ID] = time.Unix(0, e.UnixNano).Sub(e.ID.Due())
 	}
+	l.handled += len(p.Handled)
 	for _, e := range p.Handled {
 		m, at := l.messages[e.ID], time.Unix(0, e.UnixNano)
 		switch {
@@ -95,6 +108,13 @@ func (l *Ledger) Owed() (count int, lastDue time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return len(l.owed), l.lastDue
+}
+
+// Handled counts the handlers that have started.
+func (l *Ledger) Handled() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.handled
 }
 
 // Duplicates counts the handlers that started on a message which their group had already handled.

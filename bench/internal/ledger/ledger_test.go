@@ -53,3 +53,18 @@ func TestADuplicateLeavesTheLatenessAlone(t *testing.T) {
 		t.Errorf("got %v, timers %v and %d duplicates; want 5ns, 2ns and 1", handlers, timers, l.Duplicates())
 	}
 }
+
+func TestReplacedVersionMayComeOnlyIfItWasReplacedLate(t *testing.T) {
+	due := time.Now().Truncate(time.Second)
+	for ahead, allowed := range map[time.Duration]bool{time.Second: false, time.Second / 2: true, -time.Second: true} {
+		old, l := delay.At(due, nil).ID, New(1)
+		l.Replaced(due.Add(-ahead), old)
+		if err := l.Check(false); err != nil {
+			t.Errorf("replaced %s ahead, and not handled: %v", ahead, err)
+		}
+		l.Add(job.Progress{Handled: []job.Event{{ID: old, UnixNano: due.UnixNano()}}})
+		if err := l.Check(false); (err == nil) != allowed || l.Handled() != 1 {
+			t.Errorf("replaced %s ahead, and handled %d times: %v", ahead, l.Handled(), err)
+		}
+	}
+}

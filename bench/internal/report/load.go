@@ -27,10 +27,34 @@ const (
 	OneOfManyCPU        Metric = "oneOfManyBrokerPercent"
 	IdleCPU             Metric = "idleClientPercent"
 	IdleSockets         Metric = "idleSockets"
+	ExtraFirings        Metric = "extraFirings"
 )
 
+// TimerCosts are the metrics of a topic on which timers were set many times.
+type TimerCosts struct {
+	Start, Peak Metric // of a new consumer
+	RunningPeak Metric // of one that ran meanwhile
+	Disk        Metric
+}
+
+// The topics have a million names, each set once; a thousand, set a million times in all; and those set a tenth as often.
+var ManyNames, FewNames, FewSets = timerCosts("manyNames"), timerCosts("fewNames"), timerCosts("fewSets")
+
+func timerCosts(topic Metric) TimerCosts {
+	return TimerCosts{topic + "StartSeconds", topic + "PeakMB", topic + "RunningPeakMB", topic + "DiskMB"}
+}
+
+func (c TimerCosts) rows(topic string) []loadRow {
+	return []loadRow{
+		{what: topic + ": a consumer's start (s)", of: ours(c.Start)},
+		{what: "Its peak memory (MB)", of: ours(c.Peak)},
+		{what: "That of a consumer that ran meanwhile (MB)", of: ours(c.RunningPeak)},
+		{what: "The growth of the broker's disk (MB)", of: ours(c.Disk)},
+	}
+}
+
 // loadBrokers are the columns of the table. In lower case, each begins the names of its suites.
-var loadBrokers = []string{"RabbitMQ", "Kafka", "Redis"}
+var loadBrokers = []string{"RabbitMQ", "Kafka", "Redis", "SQLite"}
 
 // A loadRow is one figure of a scenario, on each broker that has it.
 type loadRow struct {
@@ -89,7 +113,18 @@ var scenarios = []struct {
 		{what: "500 idle topics in one process: its sockets", of: ours(IdleSockets), bound: atMost(67), onlyOn: "Kafka"},
 		{what: "Its CPU (% of a core)", of: ours(IdleCPU), bound: atMost(3), onlyOn: "Kafka"},
 	}},
-	{"link", loadBrokers, []loadRow{timerRow("A link of 100 ms each way"), p99Row}},
+	{"link", loadBrokers[:3], []loadRow{timerRow("A link of 100 ms each way"), p99Row}},
+	{"timers", loadBrokers, []loadRow{
+		timerRow("100,000 timers, each replaced 20 times"), p99Row,
+		{what: "Handler calls beyond one for each timer's last version", of: ours(ExtraFirings), bound: atMost(0)},
+		{what: "Setting them (msg/s)", of: ours(Batch)},
+	}},
+	{"names", logBrokers, slices.Concat(
+		ManyNames.rows("A million timers"), FewNames.rows("1,000 timers, set a million times in all"),
+		[]loadRow{{
+			what: "The same ÷ set 100,000 times: a new consumer's peak memory", of: ours(FewNames.Peak), to: ours(FewSets.Peak), bound: below(1.2),
+		}},
+	)},
 }
 
 func loadSuite(broker, scenario string) string { return strings.ToLower(broker) + "-" + scenario }

@@ -110,7 +110,10 @@ func (rs Results) peerSettings() [][]string {
 			for _, name := range slices.Sorted(maps.Keys(peer.Settings)) {
 				settings = append(settings, fmt.Sprintf("`%s=%d`", name, peer.Settings[name]))
 			}
-			rows = append(rows, []string{peer.Name, peer.Version, cmp.Or(strings.Join(settings, " "), "none")})
+			row := []string{peer.Name, peer.Version, cmp.Or(strings.Join(settings, " "), "none")}
+			if !slices.ContainsFunc(rows, func(earlier []string) bool { return slices.Equal(earlier, row) }) {
+				rows = append(rows, row)
+			}
 		}
 	}
 	return rows

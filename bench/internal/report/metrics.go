@@ -16,6 +16,7 @@ type Metric string
 const (
 	Publish       Metric = "publishPerSecond"
 	Batch         Metric = "batchPerSecond"
+	Replace       Metric = "replacePerSecond"
 	Drain         Metric = "drainPerSecond"
 	EndToEnd      Metric = "endToEndPerSecond"
 	P50           Metric = "p50Ms"
@@ -52,6 +53,7 @@ var columns = []column{
 	{Waiting, "Waiting"},
 	{Publish, "Publish (msg/s)"},
 	{Batch, "In batches (msg/s)"},
+	{Replace, "Replace a timer (msg/s)"},
 	{PublishWithConsumer, "Publish, with a consumer (msg/s)"},
 	{BatchWithConsumer, "In batches, with a consumer (msg/s)"},
 	{Drain, "Drain (msg/s)"},

@@ -151,3 +151,20 @@ func TestSavingKeepsThePagesTextAndOtherSuites(t *testing.T) {
 		t.Error("a page with no place for results was accepted")
 	}
 }
+
+func TestTimersHaveTheirTargets(t *testing.T) {
+	wantLines(t, Results{
+		{Suite: "redis-replace", Size: 1, Contenders: []*Contender{
+			{Name: Anydelay, Rounds: rounds{Publish: {100}, Replace: {60}}}, {Name: "BullMQ", Rounds: rounds{Replace: {20}}},
+		}},
+		{Suite: "kafka-replace", Size: 1, Contenders: []*Contender{{Name: Anydelay, Rounds: rounds{Publish: {100}, Replace: {60}}}}},
+		{Suite: "sqlite-timers", Size: 1, Contenders: []*Contender{{Name: Anydelay, Rounds: rounds{ExtraFirings: {2}}}}},
+		{Suite: "kafka-names", Size: 1, Contenders: []*Contender{{Name: Anydelay, Rounds: rounds{FewNames.Peak: {33}, FewSets.Peak: {30}}}}},
+	}.Targets(),
+		"plain publishing | ≥ 0.7 | 0.6 |  | **missed** |",
+		"plain publishing | ≥ 0.45 | 0.6 |  | met |",
+		"debounce (BullMQ) | ≥ 2 | 3 |  | met |",
+		"| ≤ 0 | not measured | not measured | not measured | 2, **missed** |",
+		"| < 1.2 | not measured | 1.1, met |",
+	)
+}

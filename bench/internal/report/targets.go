@@ -87,7 +87,16 @@ var targets = slices.Concat(
 	logTargets("kafka", 0.4),
 	[]target{{"kafka", "p99 lateness at 1,000 msg/s, random delays ÷ a Go timer's", ours(P99), ours(Timer), atMost(5)}},
 	scaleTargets("redis"), scaleTargets("sqlite"), scaleTargets("rabbitmq"), scaleTargets("kafka"),
+	[]target{
+		replaceTarget("redis", 0.7),
+		{"redis-replace", "Replacing timers from 64 callers ÷ BullMQ's debounce", ours(Replace), best(Replace), atLeast(2)},
+		replaceTarget("sqlite", 0.7), replaceTarget("rabbitmq", 0.45), replaceTarget("kafka", 0.45),
+	},
 )
+
+func replaceTarget(broker string, share float64) target {
+	return target{broker + "-replace", "Replacing timers from 64 callers ÷ plain publishing", ours(Replace), ours(Publish), atLeast(share)}
+}
 
 func logTargets(suite string, endToEnd float64) []target {
 	return []target{

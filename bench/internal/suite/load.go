@@ -17,6 +17,8 @@ type scenario func(*session, starter) error
 
 func loadSuites() []Suite {
 	kafka := starter(startKafka).with(broker.WithDefaultSettings())
+	// By default Kafka keeps the first member of any group waiting for 3 s, which would hide a consumer's own start.
+	quickToJoin := kafka.with(broker.WithConfig("group.initial.rebalance.delay.ms=0"))
 	return []Suite{
 		scenario(orders).on("rabbitmq-orders", startRabbit),
 		scenario(steady).on("rabbitmq-steady", startRabbit),
@@ -26,17 +28,23 @@ func loadSuites() []Suite {
 		scenario(pendingMarks).on("rabbitmq-cancels", startRabbit),
 		scenario(manyTopics).on("rabbitmq-topics", startRabbit),
 		scenario(slowLink).on("rabbitmq-link", startRabbit),
+		scenario(replacedTimers).on("rabbitmq-timers", startRabbit),
+		scenario(timerNames).on("rabbitmq-names", startRabbit),
 
 		scenario(orders).on("kafka-orders", kafka),
 		scenario(steady).on("kafka-steady", kafka),
 		scenario(bursts).on("kafka-burst", kafka),
 		scenario(crashes).on("kafka-crash", kafka),
-		// By default Kafka keeps the first member of any group waiting for 3 s, which is the whole target.
-		scenario(pendingMarks).on("kafka-cancels", kafka.with(broker.WithConfig("group.initial.rebalance.delay.ms=0"))),
+		scenario(pendingMarks).on("kafka-cancels", quickToJoin),
 		scenario(manyTopics).on("kafka-topics", kafka),
 		scenario(slowLink).on("kafka-link", kafka),
+		scenario(replacedTimers).on("kafka-timers", kafka),
+		scenario(timerNames).on("kafka-names", quickToJoin),
 
 		scenario(slowLink).on("redis-link", startRedis),
+		scenario(replacedTimers).on("redis-timers", startRedis),
+
+		scenario(replacedTimers).on("sqlite-timers", startSQLite),
 	}
 }
 

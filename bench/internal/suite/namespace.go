@@ -81,6 +81,10 @@ func (ns *namespace) publish(topic string, bodySize int, ids ...delay.ID) error 
 	for i, id := range ids {
 		msgs[i] = delay.Message{ID: id, Body: workload.Body(i, bodySize)}
 	}
+	return ns.publishMessages(topic, msgs...)
+}
+
+func (ns *namespace) publishMessages(topic string, msgs ...delay.Message) error {
 	ctx, cancel := context.WithTimeout(ns.session.ctx, callTimeout)
 	defer cancel()
 	return ns.client.Publish(ctx, topic, msgs...)

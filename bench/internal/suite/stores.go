@@ -8,6 +8,8 @@ import (
 	"github.com/anydelay/anydelay/bench/internal/runner"
 )
 
+var tunedBullMQ = job.Settings{"concurrency": 200, "removeOnComplete": 1, "eventsMaxLen": 0}
+
 func redisContenders() []contender {
 	redisson := func(name string, burst int, settings job.Settings) contender {
 		c := peer(name, runner.Redisson, "redisson", burst, settings)
@@ -21,9 +23,7 @@ func redisContenders() []contender {
 			"AutoPipeline": 1, "servers": 64, "Concurrency": 8, "TaskCheckIntervalMs": 10, "DelayedTaskCheckIntervalMs": 100,
 		}),
 		peer("BullMQ", runner.BullMQ, "bullmq", 6_000, nil),
-		peer("BullMQ, tuned", runner.BullMQ, "bullmq", 20_000, job.Settings{
-			"concurrency": 200, "removeOnComplete": 1, "eventsMaxLen": 0,
-		}).withBatches(),
+		peer("BullMQ, tuned", runner.BullMQ, "bullmq", 20_000, tunedBullMQ).withBatches(),
 		redisson("Redisson", 10_000, nil),
 		redisson("Redisson, tuned", 50_000, job.Settings{
 			"ByteArrayCodec": 1, "offerAsync": 1, "nettyThreads": 1, "connectionMinimumIdleSize": 64, "pollLimit": 1000, "retryDelayMs": 1010,

@@ -45,6 +45,10 @@ func All() []Suite {
 		{"sqlite-million", million{startSQLite, 30_000, shortDelays}.run},
 		{"rabbitmq-million", million{startRabbit, 10_000, rabbitLevel}.run},
 		{"kafka-million", million{startKafka, 40_000, kafkaLevel}.run},
+		{"redis-replace", replacing{start: startRedis, contenders: redisDebouncers}.run},
+		{"sqlite-replace", replacing{start: startSQLite, contenders: alone(100_000)}.run},
+		{"rabbitmq-replace", replacing{start: startRabbit, contenders: alone(50_000), isLog: true}.run},
+		{"kafka-replace", replacing{start: startKafka, contenders: alone(100_000), isLog: true}.run},
 	}, loadSuites()...)
 }
 

@@ -20,6 +20,7 @@ func TestTinyRoundsOnRealServers(t *testing.T) {
 		{"redis", "anydelay|tuned", 4, []report.Metric{report.Publish, report.Drain, report.Bytes}},
 		{"sqlite", "anydelay|tuned", 2, []report.Metric{report.Publish, report.Batch, report.Drain, report.P99}},
 		{"sqlite-million", "", 2, []report.Metric{report.Publish, report.P99, report.Memory}},
+		{"redis-replace", "anydelay|tuned", 2, []report.Metric{report.Replace}},
 	} {
 		t.Run(test.suite, func(t *testing.T) {
 			suite := All()[slices.IndexFunc(All(), func(s Suite) bool { return s.Name == test.suite })]
@@ -50,6 +51,7 @@ func TestTinyScenariosUnderLoad(t *testing.T) {
 		"burst":   {bursts, []report.Metric{report.SmallBurstWorst, report.SmallBurstTook, report.LargeBurstWorst, report.LargeBurstTook}},
 		"crash":   {crashes, []report.Metric{report.CrashLoopWorst, report.CrashLoopDuplicates, report.CrashWorst, report.CrashDuplicates}},
 		"cancels": {pendingMarks, []report.Metric{report.CancelsStart, report.CancelsPeak, report.NamedPeak}},
+		"timers":  {replacedTimers, []report.Metric{report.P99, report.Timer, report.ExtraFirings}},
 		"topics":  {manyTopics, []report.Metric{report.OneTopicCPU, report.SpreadCPU, report.OneOfManyCPU, report.IdleSockets, report.IdleCPU}},
 	} {
 		t.Run(name, func(t *testing.T) {

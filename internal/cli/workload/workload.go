@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -132,8 +133,9 @@ func Call(ctx context.Context, callers, count int, call func(ctx context.Context
 type Publishing struct {
 	Count    int
 	Callers  int
-	Batch    int // messages a call; 0 is 1
-	BodySize int // 0 is the default BodySize
+	Batch    int  // messages a call; 0 is 1
+	BodySize int  // 0 is the default BodySize
+	Timers   bool // each message sets the timer that is named for its number
 	// Due gives a message's due time, at the moment of publishing it.
 	Due func(number int) time.Time
 }
@@ -147,12 +149,18 @@ func Publish(ctx context.Context, q Queue, p Publishing) (Calls, error) {
 		for i := range msgs {
 			number := call*batch + i
 			msgs[i] = delay.At(p.Due(number), Body(number, size))
+			if p.Timers {
+				msgs[i].Timer = TimerName(number)
+			}
 		}
 		return q.Publish(ctx, msgs...)
 	})
 	speed.PerSecond *= float64(p.Count) / float64(calls)
 	return speed, err
 }
+
+// TimerName returns the name of a numbered timer.
+func TimerName(number int) string { return "chat-" + strconv.Itoa(number) }
 
 // In returns a Publishing.Due that delays every message by d.
 func In(d time.Duration) func(int) time.Time {

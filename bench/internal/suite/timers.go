@@ -1,0 +1,78 @@
+package suite
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/anydelay/anydelay/bench/internal/job"
+	"github.com/anydelay/anydelay/bench/internal/report"
+	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/cli/workload"
+)
+
+// replacedTimers sets timers again and again while their earlier versions come due, as a program that debounces does.
+func replacedTimers(s *session, start starter) error {
+	_, c, err := s.startWithConsumer(start)
+	if err != nil {
+		return err
+	}
+	for range s.Rounds {
+		if err := s.timersRound(c); err != nil {
+			return err
+		}
+	}
+	return c.finish()
+}
+
+// timersRound expects only each timer's last version. The ledger fails the run if another comes, unless it was replaced too late.
+func (s *session) timersRound(c *consumer) error {
+	const replacements = 20
+	lead := max(s.scaled(10*time.Second), 3*time.Second)
+	wait := delays{lead, lead + s.scaled(30*time.Second)}
+	versions := make([]delay.ID, s.sized(100_000))
+	handledBefore, began := c.ledger.Handled(), time.Now()
+	for range 1 + replacements {
+		if err := setTimersAgain(c, versions, wait); err != nil {
+			return err
+		}
+	}
+	perSecond := float64((1+replacements)*len(versions)) / time.Since(began).Seconds()
+
+	c.ledger.Expect(versions...)
+	if err := c.send(job.Command{Timers: versions}); err != nil {
+		return err
+	}
+	if overdue, _ := splitByDue(versions, time.Now()); len(overdue) > 0 {
+		return errors.New("timers came due before the last was set, so Go timers could not be set beside them")
+	}
+	if err := c.drain(); err != nil {
+		return err
+	}
+	f, err := c.punctuality(versions)
+	if err == nil {
+		f[report.Batch], f[report.ExtraFirings] = perSecond, float64(c.ledger.Handled()-handledBefore-len(versions))
+		s.recordRound(f)
+	}
+	return err
+}
+
+// setTimersAgain sets every timer, in batches as the command does from a file, and updates their versions.
+func setTimersAgain(c *consumer, versions []delay.ID, wait delays) error {
+	first := 0
+	for batch := range slices.Chunk(versions, fileBatchItems) {
+		msgs := make([]delay.Message, len(batch))
+		for i := range msgs {
+			msgs[i] = delay.Timer(workload.TimerName(first+i), time.Now().Add(wait.pick()), workload.Body(first+i, workload.BodySize))
+		}
+		if err := c.ns.publishMessages(measuredTopic, msgs...); err != nil {
+			return err
+		}
+		c.ledger.Replaced(time.Now(), batch...)
+		for i, msg := range msgs {
+			batch[i] = msg.ID
+		}
+		first += len(batch)
+	}
+	return nil
+}
