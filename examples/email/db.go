@@ -6,8 +6,6 @@ import (
 	"time"
 
 	_ "modernc.org/sqlite"
-
-	"github.com/anydelay/anydelay/delay"
 )
 
 const schema = `
@@ -16,15 +14,14 @@ CREATE TABLE IF NOT EXISTS emails (
 	recipient  TEXT NOT NULL,
 	subject    TEXT NOT NULL,
 	body       TEXT NOT NULL,
-	at         INTEGER NOT NULL,           -- in Unix seconds
+	at         INTEGER NOT NULL,           -- in Unix milliseconds
 	status     TEXT NOT NULL,              -- scheduled, off, sent or failed
 	error      TEXT NOT NULL,              -- the last attempt's
-	revision   INTEGER NOT NULL,           -- counts the changes
-	timer      TEXT UNIQUE,                -- the ID of the one message that may send it
-	published  TEXT,                       -- the timer that the broker is known to have
-	busy_until INTEGER NOT NULL DEFAULT 0  -- set while a handler is sending it
+	revision   TEXT NOT NULL,              -- random, and new with each change
+	published  TEXT,                       -- the revision that the broker's timer is known to match
+	busy_until INTEGER NOT NULL DEFAULT 0  -- in Unix seconds, set while a handler is sending it
 );
-CREATE INDEX IF NOT EXISTS outbox ON emails (at) WHERE timer IS NOT published;`
+CREATE INDEX IF NOT EXISTS outbox ON emails (at) WHERE revision IS NOT published;`
 
 // openDB makes each transaction take the write lock as it begins. On a database
 // with row locks, read the rows that you will change with SELECT ... FOR UPDATE.
@@ -49,17 +46,16 @@ type email struct {
 	Status  string    `json:"status"`
 	Error   string    `json:"error,omitempty"`
 
-	revision  int
-	timer     delay.ID
+	revision  string
 	busyUntil int64
 }
 
-const selectEmail = `SELECT name, recipient, subject, body, at, status, error, revision, timer, busy_until FROM emails `
+const selectEmail = `SELECT name, recipient, subject, body, at, status, error, revision, busy_until FROM emails `
 
-func scanEmail(row *sql.Row) (e email, err error) {
+func scanEmail(row interface{ Scan(...any) error }) (e email, err error) {
 	var at int64
-	err = row.Scan(&e.Name, &e.To, &e.Subject, &e.Body, &at, &e.Status, &e.Error, &e.revision, &e.timer, &e.busyUntil)
-	e.At = time.Unix(at, 0).UTC()
+	err = row.Scan(&e.Name, &e.To, &e.Subject, &e.Body, &at, &e.Status, &e.Error, &e.revision, &e.busyUntil)
+	e.At = time.UnixMilli(at).UTC()
 	return e, err
 }
 

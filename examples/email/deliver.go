@@ -23,9 +23,9 @@ const (
 // the server has accepted it sends it again, with the same Message-ID. SMTP has
 // no way to ask what a server has accepted.
 func (m *mailer) deliver(ctx context.Context, d delay.Delivery) error {
-	e, err := m.claim(ctx, d.ID)
+	e, err := m.claim(ctx, d.Message)
 	if errors.Is(err, sql.ErrNoRows) {
-		return nil // rescheduled, switched off, or sent already
+		return nil // put off, switched off, or sent already
 	} else if err != nil {
 		return err
 	}
@@ -45,21 +45,22 @@ func (m *mailer) deliver(ctx context.Context, d delay.Delivery) error {
 	if isPermanentRejection(sendErr) || d.Attempt >= maxAttempts {
 		status, sendErr = "failed", delay.Permanent(sendErr)
 	}
-	_, err = m.db.ExecContext(ctx, `UPDATE emails SET status = ?, error = ?, busy_until = 0 WHERE timer = ? AND status != 'sent'`,
-		status, sendErr.Error(), d.ID)
+	_, err = m.db.ExecContext(ctx, `UPDATE emails SET status = ?, error = ?, busy_until = 0 WHERE name = ? AND revision = ? AND status != 'sent'`,
+		status, sendErr.Error(), e.Name, e.revision)
 	return errors.Join(sendErr, err)
 }
 
 // claim keeps changes, and a second copy of the timer, away from an e-mail while
 // it is being sent. It takes a failed e-mail too, so that redriving its dead letter sends it.
-func (m *mailer) claim(ctx context.Context, timer delay.ID) (email, error) {
+func (m *mailer) claim(ctx context.Context, timer delay.Message) (email, error) {
 	tx, err := m.db.BeginTx(ctx, nil)
 	if err != nil {
 		return email{}, err
 	}
 	defer func() { _ = tx.Rollback() }() // does nothing after Commit
 
-	e, err := scanEmail(tx.QueryRowContext(ctx, selectEmail+`WHERE timer = ? AND status != 'sent'`, timer))
+	e, err := scanEmail(tx.QueryRowContext(ctx, selectEmail+`WHERE name = ? AND at <= ? AND status IN ('scheduled', 'failed')`,
+		timer.Timer, timer.ID.Due().UnixMilli()))
 	if err != nil {
 		return email{}, err
 	}

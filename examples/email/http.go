@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net/http"
 	"time"
+	"unicode/utf8"
 )
 
 var (
@@ -49,8 +50,8 @@ func readEmail(r *http.Request) (email, error) {
 	}
 	e := email{Name: r.PathValue("name"), To: request.To, Subject: request.Subject, Body: request.Body, At: request.At}
 	switch {
-	case len(e.Name) > 200:
-		return email{}, errors.New("the name has more than 200 bytes")
+	case len(e.Name) > 200 || !utf8.ValidString(e.Name): // it is also a timer's name
+		return email{}, errors.New("the name must be at most 200 bytes of UTF-8")
 	case request.At.IsZero() == (request.In == ""):
 		return email{}, errors.New(`give either "at" or "in"`)
 	case request.In != "":

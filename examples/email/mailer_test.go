@@ -122,7 +122,7 @@ func TestTheLastChangeCounts(t *testing.T) {
 				return
 			}
 			require.Len(t, sent, 1, "%+v", history)
-			assert.Contains(t, sent[0].id, last.timer.String(), "%+v", history)
+			assert.Contains(t, sent[0].id, last.revision, "%+v", history)
 			assert.False(t, sent[0].at.Before(last.At), "early: %+v", history)
 		})
 	}
@@ -142,12 +142,12 @@ func TestBrokerHoldsOnlyTheWantedTimer(t *testing.T) {
 		expectTimers(1)(m.putIn(time.Hour))
 		expectTimers(1)(m.putIn(2 * time.Hour))
 		expectTimers(0)(m.setStatus(t.Context(), "hello", "off"))
-		expectTimers(0)(m.putIn(time.Minute + time.Millisecond))
+		expectTimers(0)(m.putIn(time.Minute + time.Microsecond))
 		expectTimers(1)(m.setStatus(t.Context(), "hello", "scheduled"))
 
 		_, sent := m.after(time.Minute)
 		require.Len(t, sent, 1)
-		assert.Equal(t, "00:01:19.000", sent[0].at.UTC().Format("15:04:05.000"), "the time is rounded up")
+		assert.Equal(t, "00:01:18.001", sent[0].at.UTC().Format("15:04:05.000"), "the time is rounded up")
 	})
 }
 

@@ -61,7 +61,7 @@ func TestEmailsReachARealServer(t *testing.T) {
 		return len(dead) > 0
 	})
 	require.Len(t, dead, 1)
-	assert.Equal(t, "gone", string(dead[0].Body))
+	assert.Equal(t, "gone", dead[0].Timer)
 	assert.Equal(t, 1, dead[0].Attempts)
 	assert.Contains(t, dead[0].Error, "550")
 	_, err = client.Redrive(t.Context(), timerTopic, "default", dead[0].ID)
@@ -100,6 +100,7 @@ func TestWithNoSetUp(t *testing.T) {
 	} {
 		app.Refuses("PUT /emails/bad", body, http.StatusBadRequest, cause)
 	}
+	app.Refuses("PUT /emails/%ff", `{"to": "to@example.com", "in": "1s"}`, http.StatusBadRequest, "UTF-8")
 	app.Refuses("POST /emails/bad/on", "", http.StatusNotFound, "not found")
 
 	exampletest.Call[email](app, "PUT /emails/hello", `{"to": "Reader <to@example.com>", "subject": "Hello", "body": "It is time.", "in": "0s"}`)

@@ -2,14 +2,15 @@ package main
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
 )
 
-// runOutbox publishes the timers that e-mails want, and cancels those that they
-// no longer do. It finds its work in the database, so it also finishes whatever
+// runOutbox sets the timers of scheduled e-mails, and cancels those of e-mails that
+// are off. It finds its work in the database, so it also finishes whatever
 // a crash or an outage of the broker left undone.
 func (m *mailer) runOutbox(ctx context.Context) error {
 	for ctx.Err() == nil {
@@ -28,57 +29,47 @@ func (m *mailer) runOutbox(ctx context.Context) error {
 	return nil
 }
 
-// timerChange is a row of the outbox. A zero ID is no timer.
-type timerChange struct {
-	name              string
-	wanted, published delay.ID
-}
-
 func (m *mailer) syncTimers(ctx context.Context) (more bool, err error) {
-	changes, err := m.readOutbox(ctx)
+	changed, err := m.readOutbox(ctx)
 	if err != nil {
 		return false, err
 	}
-	var wanted []delay.Message
-	var stale []delay.ID
-	for _, c := range changes {
-		if c.wanted != (delay.ID{}) {
-			wanted = append(wanted, delay.Message{ID: c.wanted, Body: []byte(c.name)})
-		}
-		if c.published != (delay.ID{}) {
-			stale = append(stale, c.published)
+	var set []delay.Message
+	var off []delay.ID
+	for _, e := range changed {
+		switch e.Status {
+		case "scheduled":
+			set = append(set, delay.Timer(e.Name, e.At, nil))
+		case "off":
+			off = append(off, delay.TimerID(e.Name))
 		}
 	}
-	if err := m.timers.Publish(ctx, timerTopic, wanted...); err != nil {
-		return false, err
-	}
-	if err := m.timers.Cancel(ctx, timerTopic, stale...); err != nil {
+	if err := errors.Join(m.timers.Publish(ctx, timerTopic, set...), m.timers.Cancel(ctx, timerTopic, off...)); err != nil {
 		return false, err
 	}
 
 	// The database is told last, or a crash could lose a timer. This way a crash
-	// only repeats the calls, and publishing a named message again replaces it.
-	// An e-mail that has changed meanwhile stays in the outbox.
-	for _, c := range changes {
-		if _, err := m.db.ExecContext(ctx, `UPDATE emails SET published = ? WHERE name = ?`, c.wanted, c.name); err != nil {
+	// only repeats the calls. An e-mail that has changed meanwhile stays in the outbox.
+	for _, e := range changed {
+		if _, err := m.db.ExecContext(ctx, `UPDATE emails SET published = ? WHERE name = ?`, e.revision, e.Name); err != nil {
 			return false, err
 		}
 	}
-	return len(changes) > 0, nil
+	return len(changed) > 0, nil
 }
 
-func (m *mailer) readOutbox(ctx context.Context) (changes []timerChange, err error) {
-	rows, err := m.db.QueryContext(ctx, `SELECT name, timer, published FROM emails WHERE timer IS NOT published ORDER BY at LIMIT 500`)
+func (m *mailer) readOutbox(ctx context.Context) (changed []email, err error) {
+	rows, err := m.db.QueryContext(ctx, selectEmail+`WHERE revision IS NOT published ORDER BY at LIMIT 500`)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
 	for rows.Next() {
-		var c timerChange
-		if err := rows.Scan(&c.name, &c.wanted, &c.published); err != nil {
+		e, err := scanEmail(rows)
+		if err != nil {
 			return nil, err
 		}
-		changes = append(changes, c)
+		changed = append(changed, e)
 	}
-	return changes, rows.Err()
+	return changed, rows.Err()
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -13,13 +14,12 @@ import (
 
 const timerTopic = "email.timer"
 
-// mailer keeps e-mails in the database, and one timer for each in the broker.
+// mailer keeps e-mails in the database, and for each a timer of the same name in the broker.
 //
-// A change is one commit, which names the timer that the e-mail now wants. The
-// outbox then brings the broker into line, and the handler sends only for the
-// timer that the database names. So a change counts from its commit, even in
-// the last moments before the e-mail is due, where replacing or cancelling a
-// message is not promised to be in time.
+// A change is one commit. The outbox then sets or cancels the timer, and the
+// handler sends only what the database shows to be due. So a change counts from
+// its commit, even in the last moments before the e-mail is due, where replacing
+// or cancelling a timer is not promised to be in time.
 type mailer struct {
 	db      *sql.DB
 	timers  delay.DelayPublisher
@@ -50,7 +50,7 @@ func (m *mailer) put(ctx context.Context, wanted email) (email, error) {
 	}
 	return m.change(ctx, wanted.Name, func(e *email) error {
 		e.To, e.Subject, e.Body = wanted.To, wanted.Subject, wanted.Body
-		e.At = wanted.At.Add(time.Second - 1).Truncate(time.Second).UTC() // a named message is due on a whole second
+		e.At = wanted.At.Add(time.Millisecond - 1).Truncate(time.Millisecond).UTC()
 		if e.Status != "off" {
 			e.Status = "scheduled"
 		}
@@ -61,7 +61,7 @@ func (m *mailer) put(ctx context.Context, wanted email) (email, error) {
 // setStatus switches an e-mail off, or on. If its time has passed, it goes out at once.
 func (m *mailer) setStatus(ctx context.Context, name, status string) (email, error) {
 	return m.change(ctx, name, func(e *email) error {
-		if e.revision == 0 {
+		if e.revision == "" {
 			return sql.ErrNoRows
 		}
 		e.Status = status
@@ -69,7 +69,7 @@ func (m *mailer) setStatus(ctx context.Context, name, status string) (email, err
 	})
 }
 
-// change edits an e-mail, which is empty if it is new, and gives it a new timer.
+// change edits an e-mail, which is empty if it is new, and leaves its timer to the outbox.
 func (m *mailer) change(ctx context.Context, name string, edit func(*email) error) (email, error) {
 	tx, err := m.db.BeginTx(ctx, nil)
 	if err != nil {
@@ -90,18 +90,12 @@ func (m *mailer) change(ctx context.Context, name string, edit func(*email) erro
 		return email{}, err
 	}
 
-	// With the revision in its name, a timer that was given up is never wanted
-	// again, so a slow or repeated Cancel cannot hit its successor.
-	e.Name, e.Error, e.timer = name, "", delay.ID{}
-	e.revision++
-	if e.Status == "scheduled" {
-		e.timer = delay.NamedID(fmt.Sprintf("%s/%d", name, e.revision), e.At)
-	}
+	e.Name, e.Error, e.revision = name, "", rand.Text()
 	_, err = tx.ExecContext(ctx, `
-		INSERT INTO emails (name, recipient, subject, body, at, status, error, revision, timer)
-		VALUES (?1, ?2, ?3, ?4, ?5, ?6, '', ?7, ?8) ON CONFLICT (name) DO UPDATE
-		SET recipient = ?2, subject = ?3, body = ?4, at = ?5, status = ?6, error = '', revision = ?7, timer = ?8`,
-		name, e.To, e.Subject, e.Body, e.At.Unix(), e.Status, e.revision, e.timer)
+		INSERT INTO emails (name, recipient, subject, body, at, status, error, revision)
+		VALUES (?1, ?2, ?3, ?4, ?5, ?6, '', ?7) ON CONFLICT (name) DO UPDATE
+		SET recipient = ?2, subject = ?3, body = ?4, at = ?5, status = ?6, error = '', revision = ?7`,
+		name, e.To, e.Subject, e.Body, e.At.UnixMilli(), e.Status, e.revision)
 	if err != nil {
 		return email{}, err
 	}

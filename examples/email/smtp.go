@@ -21,7 +21,7 @@ func compose(from *netmail.Address, e email) (*mail.Msg, error) {
 	msg := mail.NewMsg()
 	msg.FromMailAddress(from)
 	msg.Subject(e.Subject)
-	msg.SetMessageIDWithValue(e.timer.String() + from.Address[strings.LastIndex(from.Address, "@"):])
+	msg.SetMessageIDWithValue(e.revision + from.Address[strings.LastIndex(from.Address, "@"):])
 	msg.SetBodyString(mail.TypeTextPlain, e.Body)
 	return msg, msg.To(e.To)
 }

@@ -42,7 +42,7 @@ func withBank(t *testing.T, test func(*testing.T, testBank)) {
 }
 
 func (b testBank) consume() {
-	exampletest.Go(b.t, func(ctx context.Context) error { return b.broker.Consume(ctx, dueTopic, b.onDue) })
+	exampletest.Go(b.t, func(ctx context.Context) error { return b.broker.Consume(ctx, dueTopic, cron.Repeat(b.onDue)) })
 }
 
 func (b testBank) sweepTwiceAnHour() {
@@ -75,7 +75,7 @@ func (b testBank) expectAfter(d time.Duration, notices, rents int) {
 	assert.Equal(b.t, deposited, tenant.Cents+landlord.Cents)
 }
 
-func TestEachTransferSchedulesTheNext(t *testing.T) {
+func TestScheduleRunsAsOftenAsSigned(t *testing.T) {
 	withBank(t, func(_ *testing.T, b testBank) {
 		b.consume()
 		for range 2 { // both calls may be repeated
@@ -100,6 +100,18 @@ func TestDowntimeSkipsNoTransfer(t *testing.T) {
 	})
 }
 
+func TestSigningAgainSkipsNoOverdueTransfer(t *testing.T) {
+	withBank(t, func(_ *testing.T, b testBank) {
+		b.fund(1000)
+		b.signRent(1)
+		time.Sleep(2*time.Hour + 50*time.Minute)
+		b.signRent(1) // replaces two occurrences
+		b.consume()
+		b.sweepTwiceAnHour()
+		b.expectAfter(30*time.Minute, 3, 3)
+	})
+}
+
 // No sweep runs here: the message's own retry has to finish the work.
 func TestCrashWhileHandling(t *testing.T) {
 	both := func(faults chan exampletest.Fault, fault exampletest.Fault) { // one for each copy
@@ -107,10 +119,10 @@ func TestCrashWhileHandling(t *testing.T) {
 		faults <- fault
 	}
 	for name, prepare := range map[string]func(testBank){
-		"before scheduling the next": func(b testBank) { both(b.broker.PublishFaults, exampletest.CrashBefore) },
-		"after scheduling the next":  func(b testBank) { both(b.broker.PublishFaults, exampletest.CrashAfter) },
-		"before handing over":        func(b testBank) { both(b.dispatchFaults, exampletest.CrashBefore) },
-		"after handing over":         func(b testBank) { both(b.dispatchFaults, exampletest.CrashAfter) },
+		"before cancelling the schedule": func(b testBank) { both(b.broker.CancelFaults, exampletest.CrashBefore) },
+		"after cancelling the schedule":  func(b testBank) { both(b.broker.CancelFaults, exampletest.CrashAfter) },
+		"before handing over":            func(b testBank) { both(b.dispatchFaults, exampletest.CrashBefore) },
+		"after handing over":             func(b testBank) { both(b.dispatchFaults, exampletest.CrashAfter) },
 		"halfway through opening": func(b testBank) {
 			time.AfterFunc(time.Hour+time.Second/2, exampletest.BreakUpdates(b.t, b.db, "contracts"))
 		},
@@ -126,6 +138,7 @@ func TestCrashWhileHandling(t *testing.T) {
 				prepare(b)
 				b.expectAfter(time.Hour+time.Minute, 1, 1)
 				b.expectAfter(24*time.Hour, 3, 3)
+				assert.Zero(b.t, b.broker.Scheduled(dueTopic))
 			})
 		})
 	}
@@ -166,6 +179,7 @@ func TestSweepFindsWhatLostItsMessage(t *testing.T) {
 				b.fund(1000)
 				sign(b)
 				b.expectAfter(time.Hour+20*time.Minute, 1, 1)
+				b.expectAfter(40*time.Minute, 2, 2) // on time again, with no sweep
 				b.expectAfter(3*time.Hour, 3, 3)
 			})
 		})
@@ -190,7 +204,7 @@ func TestSweepPilesNothingUpInAnOutage(t *testing.T) {
 
 		stats, err := b.broker.Stats(t.Context(), dueTopic)
 		require.NoError(t, err)
-		assert.EqualValues(t, 2, stats.Kept+stats.Scheduled, "this transfer's message and the next one's")
+		assert.EqualValues(t, 1, stats.Kept+stats.Scheduled, "the contract's schedule")
 	})
 }
 
@@ -211,6 +225,7 @@ func TestEndedContractTransfersNothing(t *testing.T) {
 				b.signRent(1) // a late repeat of the first call does not start it again
 				assert.Equal(t, cancelFails, b.broker.Scheduled(dueTopic) == 1)
 				b.expectAfter(3*time.Hour, 1, 1)
+				assert.Zero(t, b.broker.Scheduled(dueTopic))
 			})
 		})
 	}

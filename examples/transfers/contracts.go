@@ -11,9 +11,9 @@ import (
 	"github.com/anydelay/anydelay/delay/cron"
 )
 
-// bank keeps one message in the broker for each contract: its next transfer,
-// whose handler (due.go) publishes the one after. The database is the source of truth, and
-// the sweep (sweep.go) sends again whatever it shows to be unfinished.
+// bank keeps one schedule in the broker for each contract, whose handler is in due.go.
+// The database is the source of truth, and the sweep (sweep.go) sends again
+// whatever it shows to be unfinished.
 type bank struct {
 	db       *sql.DB
 	timers   delay.DelayPublisher
@@ -29,11 +29,6 @@ type terms struct {
 	Times    int    `json:"times"`    // 0 for no end
 }
 
-// after returns the time of the first transfer later than start.
-func (t terms) after(start time.Time) (time.Time, error) {
-	return cron.Job{Spec: t.Schedule}.Next(start)
-}
-
 type contract struct {
 	ID int64 `json:"id"`
 	terms
@@ -42,7 +37,11 @@ type contract struct {
 	NextDue time.Time `json:"next_due,omitzero"` // zero unless Active
 }
 
-func (c contract) next() transfer { return transfer{Contract: c.ID, Due: c.NextDue.Unix()} }
+func timerName(contract int64) string { return fmt.Sprint("contract-", contract) }
+
+func (t terms) schedule(contract int64) (delay.Message, error) {
+	return cron.Schedule(timerName(contract), t.Schedule, time.UTC, fmt.Append(nil, contract))
+}
 
 const selectContract = `SELECT id, payer, payee, cents, schedule, times, opened, active, next_due FROM contracts WHERE id = ?`
 
@@ -67,7 +66,7 @@ func (b *bank) sign(ctx context.Context, id int64, t terms) (contract, error) {
 	if err := checkCents(t.Cents); err != nil {
 		return contract{}, err
 	}
-	first, err := t.after(time.Now())
+	schedule, err := t.schedule(id)
 	if err != nil {
 		return contract{}, fmt.Errorf("%w: %w", errBadRequest, err)
 	}
@@ -77,7 +76,7 @@ func (b *bank) sign(ctx context.Context, id int64, t terms) (contract, error) {
 	// the sweep finds the first transfer overdue.
 	_, err = b.db.ExecContext(ctx, `
 		INSERT INTO contracts (id, payer, payee, cents, schedule, times, next_due) VALUES (?, ?, ?, ?, ?, ?, ?)
-		ON CONFLICT DO NOTHING`, id, t.Payer, t.Payee, t.Cents, t.Schedule, t.Times, first.Unix())
+		ON CONFLICT DO NOTHING`, id, t.Payer, t.Payee, t.Cents, t.Schedule, t.Times, schedule.ID.Due().Unix())
 	if err != nil {
 		return contract{}, err
 	}
@@ -88,31 +87,29 @@ func (b *bank) sign(ctx context.Context, id int64, t terms) (contract, error) {
 	if c.terms != t {
 		return contract{}, errTaken
 	}
-	return c, b.scheduleNext(ctx, c)
-}
-
-// scheduleNext may be repeated, since a named message replaces itself.
-func (b *bank) scheduleNext(ctx context.Context, c contract) error {
 	if !c.Active {
-		return nil
+		return c, nil
 	}
-	return b.timers.Publish(ctx, dueTopic, c.next().message())
+	return c, b.timers.Publish(ctx, dueTopic, schedule)
 }
 
-// end stops a contract's future transfers. Those that have come due are still booked.
+// end stops a contract's future transfers. Those that have been recorded are still booked.
 func (b *bank) end(ctx context.Context, id int64) (contract, error) {
-	next := transfer{Contract: id}
-	err := b.db.QueryRowContext(ctx, `UPDATE contracts SET active = FALSE WHERE id = ? RETURNING next_due`, id).Scan(&next.Due)
-	if err != nil {
+	if _, err := b.db.ExecContext(ctx, `UPDATE contracts SET active = FALSE WHERE id = ?`, id); err != nil {
 		return contract{}, err
 	}
-
-	// Cancel last, or a crash would leave an active contract without its message.
-	// It only saves work: a message that fires all the same finds the contract ended.
-	cancelling, stop := context.WithTimeout(ctx, 2*time.Second)
-	defer stop()
-	if err := b.timers.Cancel(cancelling, dueTopic, next.message().ID); err != nil {
-		slog.Warn("the message will fire, and find the contract ended", "contract", id, "error", err)
+	c, err := b.contract(ctx, id)
+	if err == nil {
+		b.cancelSchedule(ctx, id) // last, or a crash would leave an active contract without one
 	}
-	return b.contract(ctx, id)
+	return c, err
+}
+
+// cancelSchedule may fail, since the next occurrence then finds the contract ended and tries again.
+func (b *bank) cancelSchedule(ctx context.Context, id int64) {
+	ctx, stop := context.WithTimeout(ctx, 2*time.Second)
+	defer stop()
+	if err := b.timers.Cancel(ctx, dueTopic, delay.TimerID(timerName(id))); err != nil {
+		slog.Warn("the schedule will fire, and find the contract ended", "contract", id, "error", err)
+	}
 }

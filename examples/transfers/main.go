@@ -21,6 +21,7 @@ import (
 	_ "github.com/anydelay/anydelay/backends/all"
 	"github.com/anydelay/anydelay/backends/kafka"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/cron"
 )
 
 var (
@@ -67,7 +68,7 @@ func run() error {
 		bank.dispatch = forwarder.Handle
 		tasks.Go(func() error { return runWorker(ctx, strings.Split(*kafkaHosts, ","), *plainTopic, bank) })
 	}
-	tasks.Go(func() error { return client.Consume(ctx, dueTopic, bank.onDue) })
+	tasks.Go(func() error { return client.Consume(ctx, dueTopic, cron.Repeat(bank.onDue)) })
 	tasks.Go(func() error { return bank.serveSweep(ctx, client, *sweepSpec) })
 	tasks.Go(func() error { return serve(ctx, *listen, routes(bank)) })
 	return tasks.Wait()
