@@ -28,16 +28,20 @@ checked whole before anything is cancelled; a pipe is cancelled as it arrives.`,
   anydelay cancel chats.idle --timer chat-7
   anydelay cancel transfers --name rent-jan --due '2030-01-31 09:00' --tz Europe/Berlin`,
 		Args: checkCancelArgs,
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
+		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx, topic := cmd.Context(), args[0]
+			rules, err := a.rulesOfFlags(cmd)
+			if err != nil {
+				return err
+			}
 			sender := bulkSender[delay.ID]{app: a, noun: "ID", doing: "cancelling", done: "cancelled", size: idSize}
 			switch {
 			case timers != nil:
-				err = useTimers(&sender, timers)
+				err = useTimers(&sender, timers, rules)
 			case names != nil:
-				err = useNames(&sender, names, cmd)
+				err = useNames(&sender, names, flagValue(cmd, "due"), rules)
 			default:
-				err = a.checkIDs(ctx, &sender, args[1:])
+				err = a.checkIDs(ctx, &sender, args[1:], rules)
 			}
 			if err != nil {
 				return err
@@ -71,10 +75,10 @@ func checkCancelArgs(cmd *cobra.Command, args []string) error {
 	return topicThen()(cmd, args)
 }
 
-func useTimers(sender *bulkSender[delay.ID], names []string) (err error) {
+func useTimers(sender *bulkSender[delay.ID], names []string, rules input.Rules) (err error) {
 	ids := make([]delay.ID, len(names))
 	for i, name := range names {
-		if ids[i], err = input.TimerID(name); err != nil {
+		if ids[i], err = rules.TimerID(name); err != nil {
 			return invalid.Errorf("--timer: %w", err)
 		}
 	}
@@ -84,14 +88,10 @@ func useTimers(sender *bulkSender[delay.ID], names []string) (err error) {
 }
 
 // useNames gives the sender the IDs that publish makes of the same flags.
-func useNames(sender *bulkSender[delay.ID], names []string, cmd *cobra.Command) error {
-	rules, err := rulesOfFlags(cmd)
-	if err != nil {
-		return err
-	}
+func useNames(sender *bulkSender[delay.ID], names []string, due *string, rules input.Rules) error {
 	ids := make([]delay.ID, len(names))
 	for i, name := range names {
-		msg, err := messageOfFlags(input.Draft{Name: &name, Due: flagValue(cmd, "due")}, rules)
+		msg, err := messageOfFlags(input.Draft{Name: &name, Due: due}, rules)
 		if err != nil {
 			return err
 		}
@@ -104,7 +104,7 @@ func useNames(sender *bulkSender[delay.ID], names []string, cmd *cobra.Command) 
 func idSize(id delay.ID) int { return len(id) }
 
 // checkIDs gives the sender the IDs of the arguments, or of stdin for "-".
-func (a *app) checkIDs(ctx context.Context, sender *bulkSender[delay.ID], args []string) error {
+func (a *app) checkIDs(ctx context.Context, sender *bulkSender[delay.ID], args []string, rules input.Rules) error {
 	if slices.Contains(args, "-") {
 		if len(args) > 1 {
 			return invalid.Errorf("give either IDs or -, not both")
@@ -113,7 +113,7 @@ func (a *app) checkIDs(ctx context.Context, sender *bulkSender[delay.ID], args [
 		if err != nil {
 			return err
 		}
-		return sender.check(ctx, source, input.IDs)
+		return sender.check(ctx, source, input.IDs(rules))
 	}
 	ids := make([]delay.ID, len(args))
 	for i, arg := range args {

@@ -136,7 +136,7 @@ func (a *app) listDeadIDs(ctx context.Context, client *delay.Client, topic, grou
 // cannot list a message that was redriven and failed again.
 func (a *app) collectIDs(ctx context.Context, args []string, done string) ([]delay.ID, error) {
 	sender := bulkSender[delay.ID]{app: a, done: done}
-	if err := a.checkIDs(ctx, &sender, args); err != nil {
+	if err := a.checkIDs(ctx, &sender, args, input.Rules{}); err != nil {
 		return nil, err
 	}
 	var ids []delay.ID

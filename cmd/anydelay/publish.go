@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -43,7 +44,7 @@ A pipe is published as it arrives, and stops at a bad line.`,
   tail -f orders.jsonl | anydelay publish orders.timeout --file -`,
 		Args: checkPublishArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			rules, err := rulesOfFlags(cmd)
+			rules, err := a.rulesOfFlags(cmd)
 			if err != nil {
 				return err
 			}
@@ -113,8 +114,12 @@ func parseHeaders(pairs []string) (map[string]string, error) {
 
 const zoneUsage = "the `ZONE` of times that have none: UTC, Local, Europe/Berlin, +02:00"
 
-func rulesOfFlags(cmd *cobra.Command) (rules input.Rules, err error) {
+func (a *app) rulesOfFlags(cmd *cobra.Command) (rules input.Rules, err error) {
+	var warn sync.Once
 	rules.Now = time.Now
+	rules.OnPaddedTimer = func(name string) {
+		warn.Do(func() { a.statusf("the white space around %.80q is part of that timer's name", name) })
+	}
 	if zone := flagValue(cmd, "tz"); zone != nil {
 		if rules.Zone, err = times.ParseZone(*zone); err != nil {
 			return rules, invalid.Errorf("--tz: %w", err)

@@ -61,6 +61,8 @@ func TestCancelByTimerOrName(t *testing.T) {
 	}
 	sh.publish(`{"body": "", "name": "rent", "due": "2020-01-31T08:00:00Z"}`)
 	sh.ok("cancel", topic, "--name", "rent", "--due", "2020-01-31T09:00:00Z")
+	sh.ok("cancel", topic, "--timer", "kept\r").says(`white space around "kept\r"`)
+	sh.command("cancel", topic, "-").piped(`{"timer": " kept"}`).exits(0).says(`white space around " kept"`)
 	sh.wantStored(6)
 
 	sh.ok("cancel", topic, "--name", "rent", "--due", "2020-01-31 09:00", "--tz", "Europe/Berlin")

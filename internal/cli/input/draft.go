@@ -3,6 +3,7 @@ package input
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/anydelay/anydelay/delay"
@@ -19,10 +20,22 @@ type Draft struct {
 	Body                 []byte
 }
 
-// Rules say how a draft is read.
+// Rules say how input is read.
 type Rules struct {
 	Now  func() time.Time // what "in" counts from
 	Zone *time.Location   // for a "due" without one; nil refuses it
+	// OnPaddedTimer, if set, is told of a timer's name that has white space around it.
+	OnPaddedTimer func(name string)
+}
+
+// TimerID checks a timer's name, and returns its ID. It trims nothing, since programs address the same timers.
+func (r Rules) TimerID(name string) (delay.ID, error) {
+	id := delay.TimerID(name)
+	err := payload.CheckCancel(driver.ID(id), time.Now())
+	if err == nil && r.OnPaddedTimer != nil && strings.TrimSpace(name) != name {
+		r.OnPaddedTimer(name)
+	}
+	return id, err
 }
 
 // Message checks the draft against every limit and gives it an ID.
@@ -56,7 +69,7 @@ func (d Draft) Message(rules Rules, fieldName func(field string) string) (delay.
 		return delay.Message{}, fmt.Errorf("%s: %w", fieldName(field), err)
 	}
 	if d.Timer != nil {
-		if _, err := TimerID(*d.Timer); err != nil {
+		if _, err := rules.TimerID(*d.Timer); err != nil {
 			return delay.Message{}, fmt.Errorf("%s: %w", fieldName("timer"), err)
 		}
 		msg.Timer = *d.Timer

@@ -23,16 +23,20 @@ import (
 
 var errNoAddress = errors.New(`expected an ID, or a JSON object that has one "id" or "timer"`)
 
-// IDs is the parser of ID lists: IDs between line ends, spaces or commas, bare or quoted, and
+// IDs returns the parser of ID lists: IDs between line ends, spaces or commas, bare or quoted, and
 // JSON objects. An object stands for its "id" or, if it has none, for its "timer".
-func IDs(r io.Reader) iter.Seq2[delay.ID, error] {
+func IDs(rules Rules) Parser[delay.ID] {
+	return func(r io.Reader) iter.Seq2[delay.ID, error] { return readIDs(r, rules) }
+}
+
+func readIDs(r io.Reader, rules Rules) iter.Seq2[delay.ID, error] {
 	return func(yield func(delay.ID, error) bool) {
 		list := idList{line: 1}
 		scanner := bufio.NewScanner(asUTF8(r))
 		scanner.Buffer(nil, maxItemBytes)
 		scanner.Split(list.split)
 		for scanner.Scan() {
-			id, err := idOfItem(scanner.Bytes())
+			id, err := idOfItem(scanner.Bytes(), rules)
 			if err != nil {
 				yield(id, invalid.Errorf("line %d: %w", list.line, err))
 				return
@@ -61,12 +65,6 @@ func ParseID(text string) (delay.ID, error) {
 		return id, invalid.Errorf("%s is no message's ID: %w", id, err)
 	}
 	return id, nil
-}
-
-// TimerID is delay.TimerID for a name that may be wrong.
-func TimerID(name string) (delay.ID, error) {
-	id := delay.TimerID(name)
-	return id, payload.CheckCancel(driver.ID(id), time.Now())
 }
 
 // idList splits a list into words and JSON objects.
@@ -118,7 +116,7 @@ func separatesIDs(c rune) bool {
 	return unicode.IsSpace(c)
 }
 
-func idOfItem(item []byte) (delay.ID, error) {
+func idOfItem(item []byte, rules Rules) (delay.ID, error) {
 	if !mayBeObject(item) {
 		return ParseID(string(item))
 	}
@@ -126,7 +124,10 @@ func idOfItem(item []byte) (delay.ID, error) {
 		ID    string         `json:"id,case:ignore"`
 		Timer jsontext.Value `json:"timer,case:ignore"`
 	}
-	switch err := json.Unmarshal(item, &object); {
+	err := json.Unmarshal(item, &object)
+	switch syntax, isSyntax := errors.AsType[*jsontext.SyntacticError](err); {
+	case isSyntax:
+		return delay.ID{}, fmt.Errorf("not valid JSON: %w; %w", syntax.Err, errNoAddress)
 	case err == nil && object.ID != "":
 		// An output line means its own version of a timer. A later one may be waiting, and must stay.
 		return ParseID(object.ID)
@@ -136,7 +137,7 @@ func idOfItem(item []byte) (delay.ID, error) {
 	name, err := timerName(object.Timer)
 	var id delay.ID
 	if err == nil {
-		id, err = TimerID(*name)
+		id, err = rules.TimerID(*name)
 	}
 	if err != nil {
 		return id, fmt.Errorf(`"timer": %w`, err)

@@ -30,7 +30,7 @@ func TestIDListAsPeopleSaveIt(t *testing.T) {
 		"objects on several lines": "[\n  {\n    \"id\": \"" + a + "\"\n  },\n  {\"id\": \"" + b + "\"}\n]",
 		"output lines":             string(dead) + `{"ID": "` + b + `"}`,
 	} {
-		if got, err := collect(IDs(strings.NewReader(text))); !slices.Equal(got, want) || err != nil {
+		if got, err := collect(IDs(Rules{})(strings.NewReader(text))); !slices.Equal(got, want) || err != nil {
 			t.Errorf("%s: got %v, %v", name, got, err)
 		}
 	}
@@ -41,7 +41,7 @@ func TestObjectStandsForItsIDOrElseItsTimer(t *testing.T) {
 	text := `{"timer": "chat 7, \"é\" é", "in": "1m", "body": {"id": 1}}` + "\r\n" + `{"id": null, "Timer": 42}` + "\n" +
 		string(output.AppendDeadLetter(nil, "t", delay.DeadLetter{Message: version})) + delay.TimerID("a").String()
 	want := []delay.ID{delay.TimerID(`chat 7, "é" é`), delay.TimerID("42"), version.ID, delay.TimerID("a")}
-	if got, err := collect(IDs(iotest.OneByteReader(strings.NewReader(text)))); !slices.Equal(got, want) || err != nil {
+	if got, err := collect(IDs(Rules{})(iotest.OneByteReader(strings.NewReader(text)))); !slices.Equal(got, want) || err != nil {
 		t.Errorf("got %v, %v; want %v", got, err, want)
 	}
 }
@@ -55,12 +55,13 @@ func TestWrongIDNamesItsLine(t *testing.T) {
 		"ffffffff-ffff-7fff-8fff-ffffffffffff": "10 years",
 		`{"timer":null}`:                       `or "timer"`,
 		`{"timer":"a","Timer":"b"}`:            `or "timer"`,
+		`{"timer":"a",}`:                       "not valid JSON",
 		`{"timer":"a"`:                         `or "timer"`,
 		`{"timer":""}`:                         `"timer": a timer's name must be`,
 		`{"timer":true}`:                       `"timer": must be the timer's name`,
 		`{"body":"x"}`:                         `one "id"`,
 	} {
-		got, err := collect(IDs(strings.NewReader(good + "\n\n" + line + "\n" + good)))
+		got, err := collect(IDs(Rules{})(strings.NewReader(good + "\n\n" + line + "\n" + good)))
 		if len(got) != 1 || !errors.Is(err, delay.ErrInvalid) || !strings.HasPrefix(err.Error(), "line 3: ") || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, %v", line, got, err)
 		}
@@ -70,7 +71,7 @@ func TestWrongIDNamesItsLine(t *testing.T) {
 func FuzzIDs(f *testing.F) {
 	f.Add([]byte("019b57c3-2a40-7c1e-8f6a-3d2b9e0c4a71,\r\n{\"id\":\"019B57C32A407C1E8F6A3D2B9E0C4A71\"}"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		ids, err := collect(IDs(bytes.NewReader(data)))
+		ids, err := collect(IDs(Rules{})(bytes.NewReader(data)))
 		if err != nil && !errors.Is(err, delay.ErrInvalid) {
 			t.Fatalf("%v is no usage error", err)
 		}

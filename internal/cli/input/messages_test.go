@@ -163,7 +163,7 @@ func TestEndlessInputIsRefused(t *testing.T) {
 		}
 	}
 	tail := &endlessReader{b: 'a'}
-	if _, err := collect(IDs(tail)); !errors.Is(err, delay.ErrInvalid) || tail.read > 2*maxItemBytes {
+	if _, err := collect(IDs(Rules{})(tail)); !errors.Is(err, delay.ErrInvalid) || tail.read > 2*maxItemBytes {
 		t.Errorf("IDs: read %d bytes, then %v", tail.read, err)
 	}
 }
