@@ -70,19 +70,27 @@ func ParseID(text string) (delay.ID, error) {
 // idList splits a list into words and JSON objects.
 type idList struct {
 	line int // on which the last item starts
+	// Of an item whose end is yet to come, this many bytes have been parsed, and this many searched for a line end.
+	parsed, searched int
 }
 
 func (l *idList) split(data []byte, atEOF bool) (advance int, item []byte, err error) {
 	rest := bytes.TrimLeftFunc(data, separatesIDs)
 	skipped := len(data) - len(rest)
 	l.line += countLines(data[:skipped])
-	length := itemLength(rest)
-	switch {
-	case length > 0:
-		return skipped + length, rest[:length], nil
-	case atEOF && len(rest) > 0:
-		return len(data), rest, nil
+	// Parsing a long line again after each read would take quadratic time.
+	if atEOF || len(rest) >= 2*l.parsed || bytes.IndexByte(rest[min(l.searched, len(rest)):], '\n') >= 0 {
+		length := itemLength(rest)
+		if length == 0 && atEOF {
+			length = len(rest)
+		}
+		if length > 0 {
+			l.parsed, l.searched = 0, 0
+			return skipped + length, rest[:length], nil
+		}
+		l.parsed = len(rest)
 	}
+	l.searched = len(rest)
 	return skipped, nil, nil
 }
 

@@ -19,7 +19,9 @@ func TestIDListAsPeopleSaveIt(t *testing.T) {
 	want := []delay.ID{delay.After(time.Hour, nil).ID, delay.NamedID("n", time.Unix(1.7e9, 0))}
 	a, b := want[0].String(), want[1].String()
 	dead := output.AppendDeadLetter(nil, "t", delay.DeadLetter{Message: delay.Message{ID: want[0], Body: []byte(b)}})
+	longLine := output.AppendDeadLetter(nil, "t", delay.DeadLetter{Message: delay.Message{ID: want[0], Body: make([]byte, 512<<10)}})
 	for name, text := range map[string]string{
+		"longest line":             string(longLine) + b,
 		"clean":                    a + "\n" + b + "\n",
 		"Windows":                  "\ufeff" + a + "\r\n\r\n " + strings.ToUpper(b),
 		"joined files":             "\ufeff" + a + "\n\ufeff" + b,
