@@ -35,11 +35,12 @@ The first Ctrl-C or SIGTERM lets running commands finish. A second one ends them
   anydelay consume reminders --group sms --rate 10/s --handler-timeout 30s --permanent-exit 65 -- ./send.sh`,
 		Args: checkConsumeArgs,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			job.Topic, job.Handler = args[0], worker.Print(a.stdout)
-			if len(args) > 1 {
-				if job.Handler, err = worker.Command(args[1:], permanentExits, a.stdout, a.stderr); err != nil {
-					return err
-				}
+			job.Topic = args[0]
+			if len(args) == 1 {
+				// Print applies the timeout itself, so that a stalled reader counts against no message.
+				job.Handler, flags.handlerTimeout = worker.Print(a.stdout, flags.handlerTimeout), 0
+			} else if job.Handler, err = worker.Command(args[1:], permanentExits, a.stdout, a.stderr); err != nil {
+				return err
 			}
 			if job.Count > 0 {
 				flags.concurrency = min(flags.concurrency, job.Count)

@@ -183,7 +183,7 @@ func (w brokenWriter) Write([]byte) (int, error) { return 0, w.err }
 func TestFailedWriteHandsEverythingBack(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		client, full := clientWith(t, 50), errors.New("disk full")
-		err := Run(t.Context(), client, Job{Topic: "t", Handler: Print(brokenWriter{full}), Abort: t.Context()})
+		err := Run(t.Context(), client, Job{Topic: "t", Handler: Print(brokenWriter{full}, 0), Abort: t.Context()})
 		if left := untouched(t, client); !errors.Is(err, full) || left != 50 {
 			t.Errorf("left %d, %v", left, err)
 		}
