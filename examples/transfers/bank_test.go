@@ -25,6 +25,7 @@ type testBank struct {
 	t              *testing.T
 	broker         *exampletest.Client
 	dispatchFaults chan exampletest.Fault
+	handled        *atomic.Int32 // calls of onDue
 }
 
 func withBank(t *testing.T, test func(*testing.T, testBank)) {
@@ -33,7 +34,7 @@ func withBank(t *testing.T, test func(*testing.T, testBank)) {
 		require.NoError(t, err)
 		t.Cleanup(func() { db.Close() })
 		broker := exampletest.NewClient(t)
-		b := testBank{&bank{db: db, timers: broker}, t, broker, make(chan exampletest.Fault, 2)}
+		b := testBank{&bank{db: db, timers: broker}, t, broker, make(chan exampletest.Fault, 2), new(atomic.Int32)}
 		b.dispatch = func(ctx context.Context, d delay.Delivery) error {
 			return exampletest.WithNext(b.dispatchFaults, func() error { return b.book(ctx, d.Body) })
 		}
@@ -42,7 +43,19 @@ func withBank(t *testing.T, test func(*testing.T, testBank)) {
 }
 
 func (b testBank) consume() {
-	exampletest.Go(b.t, func(ctx context.Context) error { return b.broker.Consume(ctx, dueTopic, cron.Repeat(b.onDue)) })
+	handler := cron.Repeat(func(ctx context.Context, d delay.Delivery, occurrence time.Time) error {
+		b.handled.Add(1)
+		return b.onDue(ctx, d, occurrence)
+	})
+	exampletest.Go(b.t, func(ctx context.Context) error { return b.broker.Consume(ctx, dueTopic, handler) })
+}
+
+// firesWithin lets time pass, and reports whether a schedule has fired meanwhile.
+func (b testBank) firesWithin(d time.Duration) bool {
+	before := b.handled.Load()
+	time.Sleep(d)
+	synctest.Wait()
+	return b.handled.Load() > before
 }
 
 func (b testBank) sweepTwiceAnHour() {
@@ -84,9 +97,8 @@ func TestScheduleRunsAsOftenAsSigned(t *testing.T) {
 		}
 		b.expectAfter(time.Hour-time.Millisecond, 0, 0)
 		b.expectAfter(time.Millisecond, 1, 1)
-		assert.Equal(b.t, 1, b.broker.Scheduled(dueTopic))
-		b.expectAfter(24*time.Hour, 3, 3)
-		assert.Zero(b.t, b.broker.Scheduled(dueTopic))
+		b.expectAfter(2*time.Hour, 3, 3)
+		assert.False(b.t, b.firesWithin(24*time.Hour))
 	})
 }
 
@@ -138,7 +150,7 @@ func TestCrashWhileHandling(t *testing.T) {
 				prepare(b)
 				b.expectAfter(time.Hour+time.Minute, 1, 1)
 				b.expectAfter(24*time.Hour, 3, 3)
-				assert.Zero(b.t, b.broker.Scheduled(dueTopic))
+				assert.False(b.t, b.firesWithin(2*time.Hour))
 			})
 		})
 	}
@@ -223,9 +235,9 @@ func TestEndedContractTransfersNothing(t *testing.T) {
 				_, err := b.end(t.Context(), 1)
 				require.NoError(t, err)
 				b.signRent(1) // a late repeat of the first call does not start it again
-				assert.Equal(t, cancelFails, b.broker.Scheduled(dueTopic) == 1)
-				b.expectAfter(3*time.Hour, 1, 1)
-				assert.Zero(t, b.broker.Scheduled(dueTopic))
+				assert.Equal(t, cancelFails, b.firesWithin(time.Minute))
+				assert.False(t, b.firesWithin(3*time.Hour))
+				b.expectAfter(0, 1, 1)
 			})
 		})
 	}
