@@ -92,7 +92,8 @@ func TestBackendFollowsModel(t *testing.T) {
 			"fetch": m.fetch, "fetch more": m.fetch, "renew": m.renew,
 			"settle": m.settle, "settle more": m.settle, "redrive or discard": m.changeDead,
 			"set timers": m.setTimers, "cancel a timer": m.cancelTimer, "fail a timer": m.failTimer, "pause": m.pause,
-			"": m.compareStored,
+			"take over": m.takeOver,
+			"":          m.compareStored,
 		})
 		m.compareStats(t)
 		m.compareDead(t)
@@ -201,6 +202,21 @@ func (m *model) failTimer(t *rapid.T) {
 			m.settleAs(t, g, claim, rapid.SampledFrom([]driver.Action{driver.Bury, driver.Retry}).Draw(t, "action"))
 		}
 	}
+}
+
+// takeOver lets a group's leases run out, and fetches again before and after its claims are handed back.
+func (m *model) takeOver(t *rapid.T) {
+	_, g := m.someGroup(t)
+	m.fetchIn(t, g)
+	m.clock.advance(lease.Min)
+	m.comeDue()
+	m.fetchIn(t, g)
+	for _, claim := range slices.Clone(g.claims) {
+		m.settleAs(t, g, claim, rapid.SampledFrom([]driver.Action{driver.Release, driver.Retry}).Draw(t, "action"))
+	}
+	m.clock.advance(time.Second)
+	m.comeDue()
+	m.fetchIn(t, g)
 }
 
 func (m *model) pause(t *rapid.T) {

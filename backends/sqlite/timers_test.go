@@ -79,6 +79,32 @@ func TestTimersDeadLettersReachNoOtherGroup(t *testing.T) {
 	wantNothingLeft(t, b)
 }
 
+func TestSettingATimerWithdrawsRedrivenLettersUnlessTheyDiedAgain(t *testing.T) {
+	t.Parallel()
+	b := open(t, tempPath(t), Config{})
+	clock, sub := stopClock(b, fixtureTime), subscribe(t, b, "topic", "group")
+	setTimer(t, b, "topic", "timer", clock.now())
+	var letters []driver.ID
+	for range 3 {
+		clock.advance(time.Hour)
+		letters = append(letters, addLetter(t, sub, "timer", fetch(t, sub, 1)[0]).ID)
+	}
+	_, err := b.Redrive(t.Context(), "topic", "group", letters)
+	check(t, err)
+	claims := fetch(t, sub, 2)
+	died, running := claims[0], claims[1]
+	settle(t, sub, driver.Outcome{Action: driver.Bury, At: clock.now()}, died)
+
+	setTimer(t, b, "topic", "timer", clock.now().Add(time.Hour))
+	if statuses, err := sub.Renew(t.Context(), []*driver.Claim{running}); err != nil || statuses[0] != driver.Withdrawn {
+		t.Errorf("the running letter is %v: %v", statuses, err)
+	}
+	if dead := deadLetters(t, b, "topic", "group"); len(dead) != 1 || dead[0].ID != died.ID || !bytes.Equal(dead[0].Payload, died.Payload) {
+		t.Errorf("got dead letters %+v, want the one that died again", dead)
+	}
+	wantRowsInEach(t, b, []string{"anydelay_deliveries", "anydelay_copies"}, 1)
+}
+
 // firstRelease changes the file with the statements of the first release.
 type firstRelease struct {
 	*testing.T
