@@ -110,7 +110,7 @@ func TestStartsAreReplacedDeletedAndExpire(t *testing.T) {
 func TestGroupStateGoesWithItsGroup(t *testing.T) {
 	t.Parallel()
 	b, ctx := open(t, tempPath(t), Config{}), t.Context()
-	useEverything(t, b, "topic", "group")
+	useEverything(t, b, "topic")
 	check(t, b.CreateGroup(ctx, "topic", "group"))
 	wantRowsInEach(t, b, addedTables, 1)
 	check(t, b.CreateGroup(ctx, "topic", "other"))

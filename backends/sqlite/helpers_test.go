@@ -119,9 +119,10 @@ func timerVersion(name string, id driver.ID, body string) driver.Record {
 	return driver.Record{ID: id, Timer: payload.TimerID(name), Payload: payload.Content{Body: []byte(body)}.WithTimer(name).Encode()}
 }
 
-func setTimer(t testing.TB, b *backend, topic, name string, due time.Time) driver.Record {
+// setTimer sets the timer named "timer".
+func setTimer(t testing.TB, b *backend, topic string, due time.Time) driver.Record {
 	t.Helper()
-	record := timerVersion(name, newID(due), rand.Text())
+	record := timerVersion("timer", newID(due), rand.Text())
 	check(t, b.Put(t.Context(), topic, []driver.Record{record}))
 	return record
 }

@@ -12,7 +12,7 @@ func TestRemoveNamespace(t *testing.T) {
 	path := tempPath(t)
 	b, neighbour := open(t, path, Config{}), open(t, path, Config{Namespace: "neighbour"})
 	for _, each := range []*backend{b, neighbour} {
-		useEverything(t, each, "topic", "group")
+		useEverything(t, each, "topic")
 	}
 	put(t, b, "other", time.Now().Add(time.Hour), deleteBatchSize+1)
 

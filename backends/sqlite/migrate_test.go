@@ -49,7 +49,7 @@ func wantNotMigrated(t *testing.T, b *backend) {
 func TestVersion1GainsTimersAndGroupState(t *testing.T) {
 	path := copyFixture(t)
 	b := open(t, path, Config{})
-	useEverything(t, b, "new", "group")
+	useEverything(t, b, "new")
 	check(t, b.Close())
 
 	b = open(t, path, Config{})

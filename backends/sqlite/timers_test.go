@@ -9,10 +9,10 @@ import (
 )
 
 // addLetter retries a claim on a timer in an hour, and leaves a dead letter that was due a second ago.
-func addLetter(t testing.TB, sub *subscription, name string, claim *driver.Claim) driver.Record {
+func addLetter(t testing.TB, sub *subscription, claim *driver.Claim) driver.Record {
 	t.Helper()
 	now := sub.backend.now()
-	letter := timerVersion(name, newID(now.Add(-time.Second)), "letter")
+	letter := timerVersion("timer", newID(now.Add(-time.Second)), "letter")
 	settle(t, sub, driver.Outcome{
 		Action: driver.Retry, At: now.Add(time.Hour),
 		Letter: &driver.DeadLetter{Record: letter, Failures: 3, Error: "gave up", FailedAt: now},
@@ -20,18 +20,18 @@ func addLetter(t testing.TB, sub *subscription, name string, claim *driver.Claim
 	return letter
 }
 
-// useEverything gives a group a row in each of the added tables, and returns the timer's dead version.
-func useEverything(t testing.TB, b *backend, topic, group string) driver.Record {
+// useEverything gives the group "group" a row in each of the added tables.
+func useEverything(t testing.TB, b *backend, topic string) {
 	t.Helper()
+	const group = "group"
 	sub, now := subscribe(t, b, topic, group), b.now()
-	dead := setTimer(t, b, topic, "timer", now)
+	setTimer(t, b, topic, now)
 	settle(t, sub, driver.Outcome{Action: driver.Bury, At: now}, fetch(t, sub, 1)...)
-	setTimer(t, b, topic, "timer", now)
+	setTimer(t, b, topic, now)
 	_, err := b.Reserve(t.Context(), topic, group, driver.Reservation{From: now, Latest: now, Span: time.Second})
 	check(t, err)
 	check(t, b.SaveStarts(t.Context(), topic, group, "consumer", []byte("entry")))
 	check(t, b.SetPaused(t.Context(), topic, group, true))
-	return dead
 }
 
 func wantRowsInEach(t testing.TB, b *backend, tables []string, want int64) {
@@ -57,10 +57,10 @@ func TestTimersDeadLettersReachNoOtherGroup(t *testing.T) {
 	clock := stopClock(b, fixtureTime)
 	ahead, behind := subscribe(t, b, "topic", "ahead"), subscribe(t, b, "topic", "behind")
 	clock.advance(time.Minute)
-	replaced := setTimer(t, b, "topic", "timer", clock.now())
+	replaced := setTimer(t, b, "topic", clock.now())
 	settle(t, ahead, driver.Outcome{Action: driver.Bury, At: clock.now()}, fetch(t, ahead, 1)...)
-	current := setTimer(t, b, "topic", "timer", clock.now())
-	letter := addLetter(t, ahead, "timer", fetch(t, ahead, 1)[0])
+	current := setTimer(t, b, "topic", clock.now())
+	letter := addLetter(t, ahead, fetch(t, ahead, 1)[0])
 
 	stats, err := b.Stats(t.Context(), "topic")
 	check(t, err)
@@ -83,11 +83,11 @@ func TestSettingATimerWithdrawsRedrivenLettersUnlessTheyDiedAgain(t *testing.T) 
 	t.Parallel()
 	b := open(t, tempPath(t), Config{})
 	clock, sub := stopClock(b, fixtureTime), subscribe(t, b, "topic", "group")
-	setTimer(t, b, "topic", "timer", clock.now())
+	setTimer(t, b, "topic", clock.now())
 	var letters []driver.ID
 	for range 3 {
 		clock.advance(time.Hour)
-		letters = append(letters, addLetter(t, sub, "timer", fetch(t, sub, 1)[0]).ID)
+		letters = append(letters, addLetter(t, sub, fetch(t, sub, 1)[0]).ID)
 	}
 	_, err := b.Redrive(t.Context(), "topic", "group", letters)
 	check(t, err)
@@ -95,7 +95,7 @@ func TestSettingATimerWithdrawsRedrivenLettersUnlessTheyDiedAgain(t *testing.T) 
 	died, running := claims[0], claims[1]
 	settle(t, sub, driver.Outcome{Action: driver.Bury, At: clock.now()}, died)
 
-	setTimer(t, b, "topic", "timer", clock.now().Add(time.Hour))
+	setTimer(t, b, "topic", clock.now().Add(time.Hour))
 	if statuses, err := sub.Renew(t.Context(), []*driver.Claim{running}); err != nil || statuses[0] != driver.Withdrawn {
 		t.Errorf("the running letter is %v: %v", statuses, err)
 	}
@@ -128,7 +128,7 @@ func TestTimerThatTheFirstReleasePutsBack(t *testing.T) {
 	t.Parallel()
 	b := open(t, tempPath(t), Config{})
 	clock, old, sub := stopClock(b, fixtureTime), firstRelease{t, b}, subscribe(t, b, "topic", "group")
-	version := setTimer(t, b, "topic", "timer", clock.now())
+	version := setTimer(t, b, "topic", clock.now())
 	settle(t, sub, driver.Outcome{Action: driver.Retry, At: clock.now(), Failures: 1, Error: "failed", Note: []byte("note")}, fetch(t, sub, 1)...)
 
 	old.claim()
@@ -147,7 +147,7 @@ func TestTimerThatTheFirstReleasePutsBack(t *testing.T) {
 	settle(t, sub, driver.Outcome{Action: driver.Release}, claim)
 
 	old.claim()
-	version = setTimer(t, b, "topic", "timer", clock.now().Add(time.Second))
+	version = setTimer(t, b, "topic", clock.now().Add(time.Second))
 	clock.advance(time.Second)
 	old.retry()
 	settle(t, sub, driver.Outcome{Action: driver.Done}, wantOnly(t, claimNow(t, sub, noLimit), version))
@@ -157,11 +157,11 @@ func TestTimerThatTheFirstReleasePutsBack(t *testing.T) {
 func TestRowsThatTheFirstReleaseLeavesAreHarmless(t *testing.T) {
 	t.Parallel()
 	b := open(t, tempPath(t), Config{})
-	useEverything(t, b, "topic", "group")
+	useEverything(t, b, "topic")
 	firstRelease{t, b}.exec("DELETE FROM anydelay_deliveries; DELETE FROM anydelay_messages; DELETE FROM anydelay_groups")
 
 	sub := subscribe(t, b, "topic", "group")
-	version := setTimer(t, b, "topic", "timer", time.Now())
+	version := setTimer(t, b, "topic", time.Now())
 	wantOnly(t, claimNow(t, sub, noLimit), version)
 	if dead := deadLetters(t, b, "topic", "group"); len(dead) != 0 {
 		t.Errorf("the new group has dead letters: %+v", dead)
