@@ -76,15 +76,12 @@ func TestAgainstModel(t *testing.T) {
 			payloads: map[driver.ID]string{}, scheduled: map[driver.ID]bool{}, kept: map[driver.ID]bool{},
 			groups: map[string]*modelGroup{}, letterIDs: map[driver.ID][]driver.ID{}, timerOf: map[driver.ID]driver.ID{},
 		}
-		m.makeIDs(rapid.IntRange(0, 2).Draw(t, "timers"))
-		if rapid.Bool().Draw(t, "group first") {
-			m.createGroup(t)
-		}
+		m.makeIDs(rapid.SampledFrom([]int{1, 2, 0}).Draw(t, "timers"))
 		t.Repeat(map[string]func(*rapid.T){
 			"": m.compare, "put": m.putSome, "put again": m.putSome, "cancel": m.cancelSome,
 			"join": m.createGroup, "delete": m.delete, "claim": m.claim, "claim again": m.claim,
 			"settle": m.settleOne, "settle again": m.settleOne, "expire": m.expire, "redrive or discard": m.redriveOrDiscard,
-			"claim and settle": m.claimAndSettle, "claim and settle again": m.claimAndSettle, "pause": m.setPaused,
+			"pause": m.setPaused, "churn": m.churn, "churn again": m.churn,
 		})
 		for name := range m.groups {
 			check(t, m.DeleteGroup(m.ctx, testTopic, name))
@@ -287,12 +284,27 @@ func (m *model) settleOne(t *rapid.T) {
 	m.settleAt(t, g, rapid.IntRange(0, len(g.holdings)-1).Draw(t, "claim"))
 }
 
-// claimAndSettle reaches retries and dead letters in fewer steps.
-func (m *model) claimAndSettle(t *rapid.T) {
-	_, g := m.drawGroup(t)
-	before := len(g.holdings)
-	if m.claimFor(t, g, driver.Limit{Records: 1, Bytes: 1}); len(g.holdings) > before {
-		m.settleAt(t, g, before)
+// churn takes one group's messages through several attempts. Single steps seldom get as far as a
+// takeover after a retry, or a replacement after a letter's redrive.
+func (m *model) churn(t *rapid.T) {
+	name, g := m.drawGroup(t)
+	for range 6 {
+		before := len(g.holdings)
+		if m.claimFor(t, g, driver.Limit{Records: 1, Bytes: 1}); len(g.holdings) == before {
+			m.putSome(t)
+			continue
+		}
+		next := rapid.IntRange(0, 4).Draw(t, "next")
+		if next == 1 {
+			m.expireIn(t, name, g)
+		}
+		m.settleAt(t, g, len(g.holdings)-1)
+		if next == 0 || next == 2 {
+			m.redriveOrDiscardIn(t, name, g, true)
+		}
+		if next == 2 {
+			m.putSome(t)
+		}
 	}
 }
 
@@ -301,7 +313,7 @@ func (m *model) settleAt(t *rapid.T, g *modelGroup, i int) {
 	g.holdings = slices.Delete(g.holdings, i, i+1)
 	outcome := driver.Outcome{
 		Claim:  h.claim,
-		Action: rapid.SampledFrom([]driver.Action{driver.Bury, driver.Retry, driver.Release, driver.Done}).Draw(t, "action"),
+		Action: rapid.SampledFrom([]driver.Action{driver.Retry, driver.Bury, driver.Release, driver.Done}).Draw(t, "action"),
 		At:     time.Now().Truncate(time.Second), Failures: h.claim.Failures + 1,
 		Error: rapid.SampledFrom([]string{"", "out of stock"}).Draw(t, "error"),
 	}
@@ -311,7 +323,7 @@ func (m *model) settleAt(t *rapid.T, g *modelGroup, i int) {
 			outcome.Letter = &driver.DeadLetter{Record: m.newRecord(drawIDs(t, letters, 1)[0]), Failures: 7, Error: "gave up", FailedAt: outcome.At}
 		}
 	}
-	later := outcome.Action == driver.Retry && rapid.Bool().Draw(t, "later")
+	later := outcome.Action == driver.Retry && rapid.IntRange(0, 3).Draw(t, "later") == 3
 	if later {
 		outcome.At = outcome.At.Add(time.Hour)
 	}
@@ -344,6 +356,10 @@ func (m *model) expire(t *rapid.T) {
 	if g.paused {
 		t.Skip("the next claim would not look at leases")
 	}
+	m.expireIn(t, name, g)
+}
+
+func (m *model) expireIn(t *rapid.T, name string, g *modelGroup) {
 	m.expireLeases(name)
 	for _, h := range g.holdings {
 		h.expired = true
@@ -356,7 +372,11 @@ func (m *model) expire(t *rapid.T) {
 
 func (m *model) redriveOrDiscard(t *rapid.T) {
 	name, g := m.drawGroup(t)
-	redrive, call, want := rapid.Bool().Draw(t, "redrive"), m.Discard, 0
+	m.redriveOrDiscardIn(t, name, g, rapid.Bool().Draw(t, "redrive"))
+}
+
+func (m *model) redriveOrDiscardIn(t *rapid.T, name string, g *modelGroup, redrive bool) {
+	call, want := m.Discard, 0
 	if redrive {
 		call = m.Redrive
 	}
