@@ -3,6 +3,7 @@ package rabbitmq
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net/url"
 	"strings"
 	"testing"
@@ -78,26 +79,54 @@ func TestWhatWaitsStaysInTheQueue(t *testing.T) {
 	t.Parallel()
 	const count = 200
 	r := sharedFixture(t)
-	queue := r.names.group(r.topic, testGroup)
-	await := func(good func(amqp.Queue) bool) {
-		t.Helper()
-		eventually(t, func() error {
-			return onChannel(r.server.URL(), func(ch *amqp.Channel) error {
-				state, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
-				if err == nil && !good(state) {
-					err = fmt.Errorf("the queue has %d messages and %d consumers", state.Messages, state.Consumers)
-				}
-				return err
-			})
-		})
-	}
 	c := r.join(succeed)
 	must(t, r.Pause(r.ctx, r.topic, testGroup))
 	r.publish(0, numbered("", count)...)
-	await(func(q amqp.Queue) bool { return q.Messages == count && q.Consumers == 0 })
+	r.awaitQueue(func(q amqp.Queue) bool { return q.Messages == count && q.Consumers == 0 })
 	c.stop()
 
 	must(t, r.Resume(r.ctx, r.topic, testGroup))
 	<-r.consume(succeed, delay.Rate(1, time.Hour)).deliveries
-	await(func(q amqp.Queue) bool { return q.Messages >= count-4 })
+	r.awaitQueue(func(q amqp.Queue) bool { return q.Messages >= count-4 })
+}
+
+func TestABufferOutwaitsTheRateButNotForLong(t *testing.T) {
+	t.Parallel()
+	r := sharedFixture(t)
+	b, err := driver.Open(r.ctx, r.url("relay", "off"), slog.Default())
+	must(t, err)
+	defer b.Close()
+	sub, err := b.Subscribe(r.ctx, r.topic, testGroup)
+	must(t, err)
+	defer sub.Close(r.ctx)
+	r.publish(0, "fetched", "buffered")
+	var claims []*driver.Claim
+	for len(claims) == 0 {
+		claims, err = sub.Fetch(r.ctx, driver.Limit{Records: 1, Bytes: 1})
+		must(t, err)
+	}
+	began := time.Now()
+	for range 2 {
+		_, err := b.(driver.RateKeeper).Reserve(r.ctx, r.topic, testGroup, driver.Reservation{From: began, Latest: began, Span: time.Hour})
+		must(t, err)
+	}
+	must(t, sub.Settle(r.ctx, []driver.Outcome{{Claim: claims[0], Action: driver.Done}}))
+	r.awaitQueue(func(q amqp.Queue) bool { return q.Messages == 1 && q.Consumers == 0 })
+	if waited := time.Since(began); waited < 2*time.Second {
+		t.Errorf("the buffer was requeued after %v", waited)
+	}
+}
+
+// awaitQueue waits until the group's queue is as wanted.
+func (r *fixture) awaitQueue(wanted func(amqp.Queue) bool) {
+	r.t.Helper()
+	eventually(r.t, func() error {
+		return onChannel(r.server.URL(), func(ch *amqp.Channel) error {
+			state, err := ch.QueueDeclarePassive(r.names.group(r.topic, testGroup), true, false, false, false, nil)
+			if err == nil && !wanted(state) {
+				err = fmt.Errorf("the queue has %d messages and %d consumers", state.Messages, state.Consumers)
+			}
+			return err
+		})
+	})
 }

@@ -41,7 +41,15 @@ func (b *Backend) Reserve(ctx context.Context, topic, name string, r driver.Rese
 	if err != nil {
 		return time.Time{}, err
 	}
-	return b.rates.Reserve(ctx, id, r)
+	start, err := b.rates.Reserve(ctx, id, r)
+	if end := start.Add(r.Span); err == nil && start.After(r.From) {
+		for _, receiver := range b.joined.named(groupName{topic, name}) {
+			if observer, ok := receiver.(RateObserver); ok {
+				observer.RateReached(end)
+			}
+		}
+	}
+	return start, err
 }
 
 // SaveStarts implements [driver.StartKeeper].
@@ -64,8 +72,8 @@ func (b *Backend) LoadStarts(ctx context.Context, topic, name string) (map[strin
 
 // groupID asks the broker only if the client has no consumer in the group.
 func (b *Backend) groupID(ctx context.Context, topic, name string) (string, error) {
-	if g := b.joined.find(groupName{topic, name}); g != nil {
-		return g.ID(), nil
+	if receivers := b.joined.named(groupName{topic, name}); len(receivers) > 0 {
+		return receivers[len(receivers)-1].Group().ID(), nil
 	}
 	g, err := findGroup(ctx, b.transport, topic, name)
 	if err != nil {
@@ -98,12 +106,9 @@ func (j *joinedGroups) add(name groupName, r Receiver) (remove func()) {
 	}
 }
 
-// find returns the group of the latest receiver with that name, or nil.
-func (j *joinedGroups) find(name groupName) Group {
+// named returns a group's receivers, oldest first.
+func (j *joinedGroups) named(name groupName) []Receiver {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if receivers := j.receivers[name]; len(receivers) > 0 {
-		return receivers[len(receivers)-1].Group()
-	}
-	return nil
+	return slices.Clone(j.receivers[name])
 }

@@ -88,6 +88,12 @@ type FetchObserver interface {
 	FetchDone()
 }
 
+// RateObserver is a [Receiver] that hands back what is not fetched soon, which is wasted while the group's rate holds it back anyway.
+type RateObserver interface {
+	// RateReached says that the group's rate is used up until a time.
+	RateReached(until time.Time)
+}
+
 // Delivery is a record in a consumer's hands. It ends with one Ack or Release.
 type Delivery interface {
 	Record() *envelope.Record

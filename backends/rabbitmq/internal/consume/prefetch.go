@@ -18,6 +18,9 @@ const (
 	bufferTimeout = 100 * time.Millisecond
 	// bufferTimeoutDuringFetch applies while the last Fetch is still reading marks, which other consumers would have to do too.
 	bufferTimeoutDuringFetch = time.Second
+	// bufferTimeoutAtRate is the most that they wait after a reservation that the group's rate has put off.
+	// While that rate binds, the next one comes within nextReservationWithin of its end.
+	bufferTimeoutAtRate, nextReservationWithin = 3 * time.Second, 500 * time.Millisecond
 
 	// maxCredit is the most deliveries that a consumer asks for beyond those it has.
 	maxCredit = 4096
@@ -83,9 +86,17 @@ func (s *session) awaitChange() error {
 	return context.Cause(s.ctx)
 }
 
-// bufferExpired reports whether deliveries have waited too long for a Fetch. It needs s.mu.
+// bufferExpired reports whether deliveries have waited too long for a Fetch. If only
+// the group's rate keeps them, it sets the timer for when that ends. It needs s.mu.
 func (s *session) bufferExpired() bool {
-	return len(s.buffer) > 0 && s.wanted == 0 && !time.Now().Before(s.fetchDeadline)
+	if len(s.buffer) == 0 || s.wanted > 0 || time.Now().Before(s.fetchDeadline) {
+		return false
+	}
+	left := time.Until(*s.keepUntil.Load())
+	if left > 0 {
+		s.fetchTimer.Reset(left)
+	}
+	return left <= 0
 }
 
 // needsPrefetchChange returns a reader whose prefetch does not suit the waiting

@@ -35,6 +35,8 @@ type receiver struct {
 	topic, group string
 	logger       *slog.Logger
 	joined       atomic.Value // a Group
+	// keepUntil is a time before which its sessions requeue no buffer.
+	keepUntil atomic.Pointer[time.Time]
 
 	session *session // nil between two sessions; used only by Fetch's calls and by Close
 	// background has the tasks that settle deliveries. Each ends with its session, at the latest.
@@ -47,6 +49,7 @@ func Join(ctx context.Context, ns *topology.Namespace, t logengine.Transport, to
 		ns: ns, transport: t, topic: topic, group: name,
 		logger: ns.Logger.With("topic", topic, "group", name),
 	}
+	r.keepUntil.Store(new(time.Now()))
 	if err := r.startSession(ctx, g, false); err != nil {
 		return nil, err
 	}
@@ -67,7 +70,7 @@ func (r *receiver) startSession(ctx context.Context, g Group, rejoining bool) er
 		return err
 	}
 	r.joined.Store(g)
-	r.session = newSession(ch, queues)
+	r.session = newSession(ch, queues, &r.keepUntil)
 	return nil
 }
 
@@ -96,6 +99,11 @@ func (r *receiver) Receive(ctx context.Context, limit driver.Limit) ([]logengine
 
 // FetchDone implements [logengine.FetchObserver].
 func (r *receiver) FetchDone() { r.session.fetchEnded(bufferTimeout) }
+
+// RateReached implements [logengine.RateObserver]. No other consumer could start what is in the buffer before that time.
+func (r *receiver) RateReached(until time.Time) {
+	r.keepUntil.Store(new(time.Now().Add(min(time.Until(until)+nextReservationWithin, bufferTimeoutAtRate))))
+}
 
 // decode returns the deliveries that are for a handler, and settles the others in the background.
 func (r *receiver) decode(s *session, taken []*delivery) ([]logengine.Delivery, error) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
@@ -25,10 +26,11 @@ var errClosed = errors.New("the subscription is closed")
 // is buffered, then taken, and then settled; if it is released, it waits to be requeued. Only the goroutine
 // of controlPrefetch starts and cancels consumers. Others change the fields under mu, and raise changed.
 type session struct {
-	ch      *amqpconn.Channel
-	readers []*queueReader
-	ctx     context.Context // its cause is why the session ended
-	end     context.CancelCauseFunc
+	ch        *amqpconn.Channel
+	readers   []*queueReader
+	ctx       context.Context // its cause is why the session ended
+	end       context.CancelCauseFunc
+	keepUntil *atomic.Pointer[time.Time] // the receiver's
 
 	arrived, changed concur.Signal
 	fetchTimer       *time.Timer   // fires at fetchDeadline
@@ -77,9 +79,9 @@ func (d *delivery) State() logengine.State {
 	return logengine.Held
 }
 
-func newSession(ch *amqpconn.Channel, queues []string) *session {
+func newSession(ch *amqpconn.Channel, queues []string, keepUntil *atomic.Pointer[time.Time]) *session {
 	s := &session{
-		ch: ch, fetchDeadline: time.Now().Add(bufferTimeout), fetchTimer: time.NewTimer(bufferTimeout), ackTimer: time.NewTimer(maxAckDelay),
+		ch: ch, keepUntil: keepUntil, fetchDeadline: time.Now().Add(bufferTimeout), fetchTimer: time.NewTimer(bufferTimeout), ackTimer: time.NewTimer(maxAckDelay),
 		arrived: concur.NewSignal(), changed: concur.NewSignal(), stopped: make(chan struct{}),
 	}
 	s.redeliveries.countsRequeues = amqpconn.ReleasedBefore(ch.Conn.Server, 4, 3)
