@@ -1,13 +1,17 @@
 package kafka
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/segmentio/kafka-go"
+	"github.com/segmentio/kafka-go/protocol"
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
@@ -38,6 +42,38 @@ func TestControl(t *testing.T) {
 		CutURL: strings.Replace(a.url, s.Addr(), proxy.Addr(), 1), Cut: proxy.Cut, Restore: proxy.Restore,
 		Delete: func(word string) error { return s.deleteTopic(t.Context(), a.transport.names.name("", word)) },
 	})
+}
+
+func TestAPausedConsumerReadsNothingAhead(t *testing.T) {
+	t.Parallel()
+	const body = "waiting in the broker"
+	var read atomic.Bool
+	a := shared(t).newAppBehind(func(x *exchange) []byte {
+		response := x.forward()
+		if x.api == protocol.Fetch && bytes.Contains(response, []byte(body)) {
+			read.Store(true)
+		}
+		return response
+	}, "relay", "off")
+	must(t, a.CreateGroup(t.Context(), a.topic, "default"))
+	must(t, a.Pause(t.Context(), a.topic, "default"))
+	in := a.listen()
+	a.awaitLog("paused")
+	waiting := a.publish(delay.After(0, []byte(body)))
+	eventually(t, func() error {
+		commits, err := a.transport.cluster.Coordinator(a.transport.names.consumers(a.ensureGroup().groupRecord)).AllCommitted(t.Context())
+		if len(commits) == 0 {
+			return errors.Join(err, errors.New("the consumer has no partition"))
+		}
+		return nil
+	})
+	if time.Sleep(time.Second); read.Load() {
+		t.Error("the consumer fetched a record during the pause")
+	}
+	must(t, a.Resume(t.Context(), a.topic, "default"))
+	if in.awaitOnce(waiting...); !read.Load() {
+		t.Error("the test cannot see what is fetched")
+	}
 }
 
 func TestControlTopicsMadeByHand(t *testing.T) {

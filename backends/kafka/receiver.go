@@ -118,6 +118,9 @@ func (r *receiver) report(err error) {
 
 func (r *receiver) Group() logengine.Group { return r.group }
 
+// SetPaused implements [logengine.PauseObserver].
+func (r *receiver) SetPaused(paused bool) { r.member.SetPaused(paused) }
+
 func (r *receiver) Receive(ctx context.Context, limit driver.Limit) ([]logengine.Delivery, error) {
 	for {
 		if deliveries, err := r.dequeue(limit); len(deliveries) > 0 || err != nil {

@@ -30,8 +30,9 @@ type pausable struct {
 	logger   *slog.Logger
 	onClose  func()
 
-	running  atomic.Bool            // the last check found no pause
-	pausedID atomic.Pointer[string] // the group that the last check found paused, or nil
+	running    atomic.Bool            // the last check found no pause
+	pausedID   atomic.Pointer[string] // the group that the last check found paused, or nil
+	toldPaused bool                   // what the receiver was last told; only Fetch uses it
 }
 
 // refreshingReceiver starts a check of the pauses as soon as it has deliveries.
@@ -77,9 +78,11 @@ func (p *pausable) Fetch(ctx context.Context, limit driver.Limit) ([]*driver.Cla
 		if paused, _, err := p.check(ctx, time.Now().Add(-pauseRefreshAge)); err != nil {
 			return nil, err
 		} else if paused {
+			p.tellReceiver(true)
 			return nil, driver.ErrPaused
 		}
 	}
+	p.tellReceiver(false)
 	claims, err := p.Subscription.Fetch(ctx, limit)
 	if len(claims) == 0 {
 		return nil, err
@@ -101,6 +104,13 @@ func (p *pausable) Fetch(ctx context.Context, limit driver.Limit) ([]*driver.Cla
 		}
 	}
 	return claims, err
+}
+
+func (p *pausable) tellReceiver(paused bool) {
+	if observer, ok := p.receiver.(PauseObserver); ok && paused != p.toldPaused {
+		p.toldPaused = paused
+		observer.SetPaused(paused)
+	}
 }
 
 // release hands back claims that the core has not seen, and returns ErrPaused.

@@ -88,6 +88,12 @@ type FetchObserver interface {
 	FetchDone()
 }
 
+// PauseObserver is a [Receiver] that reads ahead even while nothing is fetched, which it should not do in a paused group.
+type PauseObserver interface {
+	// SetPaused is called between fetches. No Receive follows until the pause has ended.
+	SetPaused(paused bool)
+}
+
 // RateObserver is a [Receiver] that hands back what is not fetched soon, which is wasted while the group's rate holds it back anyway.
 type RateObserver interface {
 	// RateReached says that the group's rate is used up until a time.

@@ -43,7 +43,7 @@ func (m *Member) fetchable() (cursors []*Cursor, backingOff bool) {
 	now := time.Now()
 	for _, c := range m.cursors {
 		switch {
-		case c.busy || c.paused || c.awaitsCommit || !c.Owned():
+		case c.busy || c.paused || m.paused || c.awaitsCommit || !c.Owned():
 		case now.Before(c.notBefore):
 			backingOff = true
 		default:

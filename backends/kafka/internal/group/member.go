@@ -85,6 +85,7 @@ type Member struct {
 	beating      bool      // others may evict it
 	confirmed    time.Time // when it last knew that none had
 	closing      bool
+	paused       bool // no cursor is fetched
 	cursors      map[wire.Partition]*Cursor
 	previous     map[wire.Partition]*liveProgress // of dropped cursors
 	suspended    []*Cursor                        // dropped while the coordinator was silent, since the last join
@@ -148,6 +149,14 @@ func (m *Member) Close(ctx context.Context) error {
 		}
 	}
 	return err
+}
+
+// SetPaused stops or resumes fetching from all partitions. The member keeps them meanwhile.
+func (m *Member) SetPaused(paused bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.paused = paused
+	m.wakeFetcher.Raise()
 }
 
 // report passes on a failure, unless it is a rebalance, a brief change of leader, or caused by stopping.

@@ -146,7 +146,7 @@ func (p *poller) cursorsOn(leader string) (count int) {
 	for _, m := range p.allMembers() {
 		m.mu.Lock()
 		for _, c := range m.cursors {
-			if c.Owned() && cmp.Or(c.leader, leader) == leader {
+			if c.Owned() && !m.paused && cmp.Or(c.leader, leader) == leader {
 				count++
 			}
 		}
@@ -188,7 +188,7 @@ func (c *Cursor) staysInPoll(now time.Time) bool {
 	m := c.member
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c.busy = !c.paused && c.Owned() && now.Sub(c.fetched) <= maxFetchGap; !c.busy {
+	if c.busy = !c.paused && !m.paused && c.Owned() && now.Sub(c.fetched) <= maxFetchGap; !c.busy {
 		m.wakeFetcher.Raise()
 		return false
 	}

@@ -115,7 +115,7 @@ func (m *Member) auditAll(ctx context.Context) {
 	m.mu.Lock()
 	for _, c := range cursors {
 		anchors := c.progress.snapshot().history
-		if last, ok := anchors.last(); ok && !c.paused {
+		if last, ok := anchors.last(); ok && !c.paused && !m.paused {
 			vouched[c] = auditState{verified: last, epoch: c.audited.epoch, at: time.Now(), readTo: anchors.end()}
 		}
 	}
