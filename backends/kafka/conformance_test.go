@@ -29,7 +29,8 @@ func TestConformance(t *testing.T) {
 	// The broker's own limit is by address, and all clients here have the same.
 	limited.LimitConnections(100)
 	conformance.Run(t, conformance.Harness{
-		URL: url,
+		RequireOptional: true,
+		URL:             url,
 		Relay: func(namespace string) *exec.Cmd {
 			return childCommand("relay", url(conformance.Config{Namespace: namespace}))
 		},

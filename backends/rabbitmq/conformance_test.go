@@ -56,6 +56,7 @@ func addLimitedUser(ctx context.Context, server *broker.Server) error {
 func harness(server *broker.Server, mode Mode) conformance.Harness {
 	proxy := server.Proxy()
 	return conformance.Harness{
+		RequireOptional: true,
 		URL: func(c conformance.Config) string {
 			return server.URLWith("namespace", c.Namespace, "mode", string(mode), "relay", fmt.Sprint(!c.NoRelay))
 		},
