@@ -48,9 +48,7 @@ func (r *readiness) await(c *check, want bool, when string) {
 
 // onReady relies on a consumer that is ready to have created its group.
 func onReady(c *check) {
-	t := c.newTopic()
-	t.group("first").create() // so that nothing is kept for the next
-	g := t.group("g")
+	g := c.newTopic().group("g")
 	var ready readiness
 	con := g.start(succeed, ready.option())
 	ready.await(c, true, "on an idle topic")

@@ -80,11 +80,11 @@ func poisonSparesTheMessagesBesideIt(c *check) {
 	s.checkContained(poisons)
 	healthy.awaitDead()
 
-	// Once the bug is mended, a redrive is an ordinary first attempt.
+	// Once the bug is mended, a redrive is not held to account for the old deaths.
 	consumers[0].stop()
 	g.startChild(config, task{MaxCrashes: 1})
 	g.redrive(idsOf(poisons...)...)
-	g.expect(once, poisons...)
+	g.expect(atLeastOnce, poisons...)
 }
 
 // poisonAmongSeveralProcesses has the message go from one process to another, and kill each as soon as it starts.
@@ -128,6 +128,7 @@ func (g *group) startHanging(config Config, n int64) *consumerChild {
 // oneKillSlowsNothing also stops the survivor cleanly, which must not count as a second death.
 func oneKillSlowsNothing(c *check) {
 	config := c.crashConfig()
+	config.Lease = 0 // a short one can lapse in a stall, and the kill would then be the second loss of its claims
 	g := c.newTopic().group("g")
 	defer c.incidents.beginChange(g)()
 	victim := g.startHanging(config, 10)

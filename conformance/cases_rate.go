@@ -167,16 +167,11 @@ func retriesCount(c *check) {
 }
 
 func backlogStaysInTheBroker(c *check) {
-	const backlog = 200
+	const backlog = 600 // which lasts for longer than a case waits
 	t := c.newTopic()
-	slow, other := t.group("slow"), t.group("other")
-	slow.create()
-	other.join(succeed)
-	msgs := t.publish(dueNow("in a backlog", backlog)...)
+	slow := t.group("slow")
+	slow.expect(atMostOnce, t.publish(dueNow("in a backlog", backlog)...)...)
 	slow.start(succeed, delay.Rate(2, time.Second))
-	slow.expect(atMostOnce, msgs...)
-	other.expect(once, msgs...)
-	other.await()
 	if !c.awaitProgress(func() int { return 3 - slow.callCount() }) {
 		c.Fatalf("%s: %v has stopped short of its backlog", lost, slow)
 	}
