@@ -100,7 +100,10 @@ func (r Record) Redrive(began Stamp) Record {
 // Claim converts the record for [driver.Subscription.Fetch]. A retry's Error holds both the last failure and the note.
 func (r Record) Claim(checked time.Time, receipt any) *driver.Claim {
 	d := readDetails(r.Error)
-	claim := &driver.Claim{Record: r.driverRecord(), NotBefore: r.At, Failures: r.Failures, Error: d.lastError, Checked: checked, Receipt: receipt}
+	claim := &driver.Claim{Record: r.driverRecord(), Failures: r.Failures, Error: d.lastError, Checked: checked, Receipt: receipt}
+	if r.Group != "" { // a first attempt is for its due time, even if it was published after that
+		claim.NotBefore = r.At
+	}
 	if d.note != "" {
 		claim.Note = []byte(d.note)
 	}

@@ -29,7 +29,6 @@ func longTimersAreCheckedOnTheirWay(f *fixture) {
 
 	claim := c.expect("near", "sooner", "kept", "postponed")["kept"]
 	require.Equal(f, kept.ID, claim.ID)
-	require.Equal(f, kept.ID.Due(), claim.NotBefore)
 	require.True(f, checkedAt(claim).After(kept.ID.Due().Add(-long+time.Second)), "its marks are needed only from its last check on")
 	c.expectNoneFor(time.Second)
 }
