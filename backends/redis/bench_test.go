@@ -113,36 +113,31 @@ func BenchmarkPublishAndDrain(tb *testing.B) {
 	}
 }
 
-// BenchmarkReplaceTimers wants replace/publish of 0.7 or more. The two take turns, so that both meet the same noise.
+// BenchmarkReplaceTimers wants replace/publish of 0.7 or more. Both start from a topic on which 100,000
+// messages wait, and they take turns, so that both meet the same noise. The figures are medians.
 func BenchmarkReplaceTimers(tb *testing.B) {
 	const names, rounds = 100_000, 5
+	due := func(int) time.Time { return time.Now().Add(time.Hour + mathrand.N(24*time.Hour)) }
 	b := newBench(tb)
 	for b.Loop() {
 		check(b, b.raw.ConfigSet(b.ctx, "auto-aof-rewrite-percentage", "0").Err())
-		measure := func(topic string, message func(name string, due time.Time, body []byte) delay.Message) (rate, server float64) {
-			server = b.serverTime(names, func() {
-				calls, err := workload.Call(b.ctx, callers, names, func(ctx context.Context, number int) error {
-					due := time.Now().Add(time.Hour + mathrand.N(24*time.Hour))
-					return b.client.Publish(ctx, topic, message(strconv.Itoa(number), due, workload.Body(number, workload.BodySize)))
-				})
-				check(b, err)
-				rate = calls.PerSecond
-			})
-			return rate, server
-		}
-		timers, empty := rand.Text(), b.info("used_memory")
-		measure(timers, delay.Timer)
-		b.ReportMetric((b.info("used_memory")-empty)/names, "B/timer")
 		results := map[string][]float64{}
-		for range rounds {
-			publish, publishServer := measure(rand.Text(), func(_ string, due time.Time, body []byte) delay.Message { return delay.At(due, body) })
-			replace, replaceServer := measure(timers, delay.Timer)
-			for unit, value := range map[string]float64{
-				"published/s": publish, "replaced/s": replace, "replace/publish": replace / publish,
-				"server-µs/publish": publishServer, "server-µs/replace": replaceServer,
-			} {
+		measure := func(name string, timers bool) (rate float64) {
+			check(b, b.raw.FlushAll(b.ctx).Err())
+			topic, empty := b.newTopic(), b.info("used_memory")
+			b.publish(topic, workload.Publishing{Count: names, Callers: 2, Batch: 1000, Timers: timers, Due: due})
+			bytes := (b.info("used_memory") - empty) / names
+			server := b.serverTime(names, func() {
+				rate = b.publish(topic, workload.Publishing{Count: names, Callers: callers, Timers: timers, Due: due})
+			})
+			for unit, value := range map[string]float64{name + "/s": rate, "server-µs/" + name: server, "B/" + name: bytes} {
 				results[unit] = append(results[unit], value)
 			}
+			return rate
+		}
+		for range rounds {
+			ratio := measure("timer", true) / measure("plain", false)
+			results["replace/publish"] = append(results["replace/publish"], ratio)
 		}
 		for unit, values := range results {
 			b.ReportMetric(slices.Sorted(slices.Values(values))[rounds/2], unit)

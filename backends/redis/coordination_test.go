@@ -53,15 +53,15 @@ func TestReservationsFollowEachOther(t *testing.T) {
 	r := newFixture(t)
 	r.subscribe("g")
 	base := time.UnixMicro(time.Now().UnixMicro() | 1)
-	at := func(micros time.Duration) time.Time { return base.Add(micros * time.Microsecond) }
-	for _, c := range []struct{ from, latest, span, want time.Duration }{
+	at := func(micros int) time.Time { return base.Add(time.Duration(micros) * time.Microsecond) }
+	for _, c := range []struct{ from, latest, span, want int }{
 		{0, 0, 7, 0},
 		{0, 6, 100, 7}, // too late, so nothing is reserved
 		{0, 7, 1, 7},
 		{3, 50, 2, 8},
 		{20, 20, 1, 20},
 	} {
-		r.wantReserved(driver.Reservation{From: at(c.from), Latest: at(c.latest), Span: c.span * time.Microsecond}, at(c.want))
+		r.wantReserved(driver.Reservation{From: at(c.from), Latest: at(c.latest), Span: time.Duration(c.span) * time.Microsecond}, at(c.want))
 	}
 	r.wantReserved(driver.Reservation{From: at(0), Latest: at(5), Span: time.Microsecond, StaleAfter: at(21)}, at(21))
 	r.wantReserved(driver.Reservation{From: at(0), Latest: at(5), Span: time.Microsecond, StaleAfter: at(20)}, at(0))

@@ -94,17 +94,17 @@ func TestAgainstModel(t *testing.T) {
 // makeIDs makes few, so that calls meet on them.
 func (m *model) makeIDs(timers int) {
 	now := time.Now().Truncate(time.Second)
-	for _, hours := range []time.Duration{-5, -4, -3, -2, 2, -1, 1}[3*timers:] {
-		m.ids = append(m.ids, driver.ID(delay.NamedID("order", now.Add(hours*time.Hour))))
+	for _, hours := range []int{-5, -4, -3, -2, 2, -1, 1}[3*timers:] {
+		m.ids = append(m.ids, driver.ID(delay.NamedID("order", now.Add(time.Duration(hours)*time.Hour))))
 	}
 	for i := range timers {
 		timer := driver.ID(delay.TimerID(fmt.Sprint("chat", i)))
-		for _, hours := range []time.Duration{-3, -2, -1, 1} {
-			id := recordIn(hours*time.Hour, "").ID
+		for _, hours := range []int{-3, -2, -1, 1} {
+			id := recordIn(time.Duration(hours)*time.Hour, "").ID
 			m.ids, m.timerOf[id] = append(m.ids, id), timer
 		}
-		for _, hours := range []time.Duration{-2, -1} {
-			id := recordIn(hours*time.Hour, "").ID
+		for _, hours := range []int{-2, -1} {
+			id := recordIn(time.Duration(hours)*time.Hour, "").ID
 			m.letterIDs[timer], m.timerOf[id] = append(m.letterIDs[timer], id), timer
 		}
 		m.allIDs = append(append(m.allIDs, timer), m.letterIDs[timer]...)
