@@ -23,7 +23,11 @@ type timersFixture struct {
 	kept, replacement delay.ID
 }
 
-// timerNames builds its fixtures at the same time, and then measures new processes on them, one at a time.
+func (f *timersFixture) String() string {
+	return fmt.Sprintf("%d names set %d times in all", f.names, f.sets)
+}
+
+// timerNames builds its fixtures, and then measures new processes on each in turn.
 func timerNames(s *session, start starter) error {
 	million := s.sized(1_000_000)
 	few := min(1000, million/10)
@@ -32,13 +36,15 @@ func timerNames(s *session, start starter) error {
 		{TimerCosts: report.FewNames, names: few, sets: million},
 		{TimerCosts: report.FewSets, names: few, sets: million / 10},
 	}
-	if err := concurrently(len(fixtures), func(i int) error { return fixtures[i].build(s, start) }); err != nil {
-		return err
+	for _, f := range fixtures {
+		if err := f.build(s, start); err != nil {
+			return fmt.Errorf("%s: %w", f, err)
+		}
 	}
 	for round := range s.Rounds {
 		for _, f := range fixtures {
 			if err := f.measure(f.groups[round]); err != nil {
-				return fmt.Errorf("%d names set %d times in all: %w", f.names, f.sets, err)
+				return fmt.Errorf("%s: %w", f, err)
 			}
 		}
 	}
