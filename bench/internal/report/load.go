@@ -37,8 +37,12 @@ type TimerCosts struct {
 	Disk        Metric
 }
 
-// The topics have a million names, each set once; a thousand, set a million times in all; and those set a tenth as often.
-var ManyNames, FewNames, FewSets = timerCosts("manyNames"), timerCosts("fewNames"), timerCosts("fewSets")
+// The topics whose costs are compared.
+var (
+	ManyNames = timerCosts("manyNames") // a million names, each set once
+	FewNames  = timerCosts("fewNames")  // a thousand, set a million times in all
+	FewSets   = timerCosts("fewSets")   // the same, set a tenth as often
+)
 
 func timerCosts(topic Metric) TimerCosts {
 	return TimerCosts{topic + "StartSeconds", topic + "PeakMB", topic + "RunningPeakMB", topic + "DiskMB"}
