@@ -45,7 +45,7 @@ func TestForwardSettlesOnlyWhatKafkaHasTaken(t *testing.T) {
 	}
 
 	sh.write("anydelay.yaml", "brokers:\n  out: kafka://"+server.Addr()+"/"+plain)
-	p := sh.command("forward", topic, "--group", group, "--to", "out").start()
+	p := sh.command("forward", topic, "--group", group, "--to", "out", "--rate", "100/s", "--handler-timeout", "1m", "--max-crashes", "5").start()
 	id := sh.publish(`{"body":"order-42","in":"1s","key":"k","headers":{"a":"b"}}`)[0]
 	record := read()
 	if got, want := fmt.Sprintf("%s %s %s", record.Key, record.Value, record.Headers), "k order-42 [{a b} {anydelay-id "+id+"}]"; got != want {
