@@ -19,7 +19,7 @@ func (t *transport) controlSpec(log control.Log) (spec topicSpec, keyPrefix stri
 	if log == control.PauseLog {
 		return t.groupsSpec(), pauseKeyPrefix
 	}
-	return topicSpec{name: t.names.control(log), partitions: 1, retention: log.Retention, hourlySegments: true}, ""
+	return topicSpec{name: t.names.control(log), partitions: 1, retention: log.Retention, shortLived: true}, ""
 }
 
 // controlSpecs are not among the sharedSpecs, so that a namespace whose topics were made by hand works without them.

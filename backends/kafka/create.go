@@ -133,7 +133,7 @@ func (t *transport) newTopic(spec topicSpec) wire.NewTopic {
 	if spec.retention > 0 {
 		settings["retention.ms"], settings["retention.bytes"] = millis(spec.retention), "-1"
 	}
-	if spec.retention == 0 || spec.hourlySegments { // a compacted topic is read whole
+	if spec.retention == 0 || spec.shortLived { // only closed segments are compacted or deleted
 		settings["segment.ms"] = millis(time.Hour)
 	}
 	return wire.NewTopic{Name: spec.name, Partitions: spec.partitions, Replicas: replicas, Settings: settings}

@@ -33,8 +33,8 @@ type topicSpec struct {
 	fixed bool
 	// retention is 0 for a topic that is compacted instead.
 	retention time.Duration
-	// hourlySegments is for a topic whose records should go soon, since only closed segments are compacted or deleted.
-	hourlySegments bool
+	// shortLived topics have a retention of hours, whatever keep is.
+	shortLived bool
 }
 
 func (t *transport) levelSpec(level ladder.Level) topicSpec {
@@ -195,6 +195,8 @@ func (s topicSpec) check(topic *wire.Topic, values map[string]string) error {
 		return fmt.Errorf("has too few partitions; run kafka-topics.sh --alter --topic %s --partitions %d", s.name, s.partitions)
 	case policy != "" && policy != s.cleanupPolicy():
 		return alter("cleanup.policy", s.cleanupPolicy(), "which drops records that are still needed")
+	case s.shortLived && below("retention.ms", s.retention.Milliseconds()):
+		return alter("retention.ms", millis(s.retention), "which is too short")
 	case below("retention.ms", s.retention.Milliseconds()):
 		return fmt.Errorf("%w, or lower the keep parameter", alter("retention.ms", millis(s.retention), "which is too short"))
 	case below("max.message.bytes", minMessageBytes):
