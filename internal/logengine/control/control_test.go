@@ -1,6 +1,7 @@
 package control
 
 import (
+	"context"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/shared/fields"
+	"github.com/anydelay/anydelay/internal/testkit/bubble"
 )
 
 func TestStoredRecords(t *testing.T) {
@@ -30,50 +32,70 @@ func TestStoredRecords(t *testing.T) {
 	}
 }
 
+// reserveStep is one call of Reserve, after a wait.
+type reserveStep struct {
+	wait, ago, span     time.Duration
+	client              int
+	group               string
+	restart, dropsStale bool
+}
+
 // Clients come and go, and wait between calls for longer than they follow the log or read back in it.
 func TestReservationsAgreeWithOneCalendar(t *testing.T) {
-	waits := []time.Duration{0, 0, time.Second, 50 * time.Second, 3 * time.Minute, time.Hour}
-	spans := []time.Duration{time.Microsecond, time.Second, 55 * time.Second, 10 * time.Minute, 24 * time.Hour}
-	rapid.Check(t, func(t *rapid.T) {
-		rapid.SyncTest(t, func(t *rapid.T) {
-			logs := newMemoryLogs()
-			clients, ends := make([]*Rates, 3), map[string]time.Time{}
-			for i := range clients {
-				clients[i] = NewRates(logs, logs.logger())
-				defer func() { clients[i].Close() }()
-			}
-			for range 30 {
-				time.Sleep(rapid.SampledFrom(waits).Draw(t, "wait"))
-				i, group := rapid.IntRange(0, len(clients)-1).Draw(t, "client"), rapid.SampledFrom([]string{"a", "b"}).Draw(t, "group")
-				if rapid.Bool().Draw(t, "restart") {
-					clients[i].Close()
-					clients[i] = NewRates(logs, logs.logger())
-				}
-				now := time.Now()
-				r := driver.Reservation{
-					From:   now.Add(-time.Duration(rapid.IntRange(0, 60).Draw(t, "ago")) * time.Second),
-					Latest: now.Add(2 * time.Second), Span: rapid.SampledFrom(spans).Draw(t, "span"),
-				}
-				if rapid.Bool().Draw(t, "drops stale") {
-					r.StaleAfter = now.Add(r.Span + 10*time.Second)
-				}
-				want := r.From
-				if end := ends[group]; end.After(want) && (r.StaleAfter.IsZero() || !end.After(r.StaleAfter)) {
-					want = end
-				}
-				if !want.After(r.Latest) {
-					ends[group] = want.Add(r.Span)
-				}
-				if start, err := clients[i].Reserve(t.Context(), group, r); err != nil || !start.Equal(want) {
-					t.Fatalf("%+v starts at %v, %v; want %v", r, start, err, want)
-				}
-			}
-		})
+	steps := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) reserveStep {
+		oneOf := func(label string, choices ...time.Duration) time.Duration {
+			return rapid.SampledFrom(choices).Draw(t, label)
+		}
+		return reserveStep{
+			wait:   oneOf("wait", 0, time.Second, 50*time.Second, 3*time.Minute, time.Hour),
+			ago:    oneOf("ago", 0, time.Second, time.Minute),
+			span:   oneOf("span", time.Microsecond, time.Second, 55*time.Second, 10*time.Minute, 24*time.Hour),
+			client: rapid.IntRange(0, 2).Draw(t, "client"), group: rapid.SampledFrom([]string{"a", "b"}).Draw(t, "group"),
+			restart: rapid.Bool().Draw(t, "restart"), dropsStale: rapid.Bool().Draw(t, "drops stale"),
+		}
+	}), 20, 40)
+	rapid.Check(t, func(rt *rapid.T) {
+		var err error
+		drawn := steps.Draw(rt, "steps")
+		if bubble.Test(t, func(t *testing.T) { err = runReservations(t.Context(), drawn) }); err != nil {
+			rt.Fatal(err)
+		}
 	})
 }
 
+func runReservations(ctx context.Context, steps []reserveStep) error {
+	logs := newMemoryLogs()
+	clients, ends := make([]*Rates, 3), map[string]time.Time{}
+	for i := range clients {
+		clients[i] = NewRates(logs, logs.logger())
+		defer func() { clients[i].Close() }()
+	}
+	for i, step := range steps {
+		if time.Sleep(step.wait); step.restart {
+			clients[step.client].Close()
+			clients[step.client] = NewRates(logs, logs.logger())
+		}
+		now := time.Now()
+		r := driver.Reservation{From: now.Add(-step.ago), Latest: now.Add(2 * time.Second), Span: step.span}
+		if step.dropsStale {
+			r.StaleAfter = now.Add(r.Span + 10*time.Second)
+		}
+		want := r.From
+		if end := ends[step.group]; end.After(want) && (r.StaleAfter.IsZero() || !end.After(r.StaleAfter)) {
+			want = end
+		}
+		if !want.After(r.Latest) {
+			ends[step.group] = want.Add(r.Span)
+		}
+		if start, err := clients[step.client].Reserve(ctx, step.group, r); err != nil || !start.Equal(want) {
+			return errors.Join(fmt.Errorf("step %d starts at %v, want %v", i, start, want), err)
+		}
+	}
+	return nil
+}
+
 func TestConsumersShareChecksAndAnIdleClientMakesNone(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		logs := newMemoryLogs()
 		p := NewPauses(logs, logs.logger())
 		defer p.Close()
@@ -98,7 +120,7 @@ func TestConsumersShareChecksAndAnIdleClientMakesNone(t *testing.T) {
 }
 
 func TestPausesThroughFaults(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		logs, ctx := newMemoryLogs(), t.Context()
 		p := NewPauses(logs, logs.logger())
 		defer p.Close()
@@ -134,7 +156,7 @@ func TestPausesThroughFaults(t *testing.T) {
 }
 
 func TestStartEntriesLastAnHourAndAreNotFollowedForEver(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		logs, ctx := newMemoryLogs(), t.Context()
 		s := NewStarts(logs, logs.logger())
 		defer s.Close()
