@@ -49,6 +49,15 @@ func (t *transport) startRelay() *relay.Relay {
 	return t.relay
 }
 
+// FilterRelay implements [logengine.RelayHost].
+func (t *transport) FilterRelay(filter logengine.Filter) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.relay != nil {
+		t.relay.SetFilter(filter)
+	}
+}
+
 func (t *transport) stopRelay() {
 	t.mu.Lock()
 	defer t.mu.Unlock()

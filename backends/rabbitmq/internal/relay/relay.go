@@ -37,6 +37,7 @@ type Relay struct {
 type lane struct {
 	relay  *Relay
 	bulk   bool
+	mover  logengine.FilteredMover
 	engine *logengine.Relay
 	joined chan struct{} // closed after the first try to consume
 }
@@ -49,7 +50,8 @@ func Start(sender *Sender, groups GroupLister) *Relay {
 	moving, r.stopMoving = context.WithCancel(context.Background())
 	for i, bulk := range []bool{false, true} {
 		l := &lane{relay: r, bulk: bulk, joined: make(chan struct{})}
-		l.engine = logengine.NewRelay(newMover(sender, groups, bulk), sender.router, sender.ns.Logger)
+		l.mover.Mover = newMover(sender, groups, bulk)
+		l.engine = logengine.NewRelay(&l.mover, sender.router, sender.ns.Logger)
 		r.lanes[i] = l
 		r.moving.Go(func() { l.engine.Run(moving) })
 		r.reading.Go(func() { l.run(reading) })
@@ -61,6 +63,13 @@ func Start(sender *Sender, groups GroupLister) *Relay {
 		}
 	})
 	return r
+}
+
+// SetFilter has both lanes drop the moves that the filter finds needless.
+func (r *Relay) SetFilter(filter logengine.Filter) {
+	for _, l := range r.lanes {
+		l.mover.SetFilter(filter)
+	}
 }
 
 // AwaitJoined returns once the relay consumes, so that publishers can see it, or has failed to.
