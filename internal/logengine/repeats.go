@@ -17,10 +17,12 @@ type attempt struct {
 	at       int64
 	origin   uint32
 	failures uint32
+	snoozed  envelope.Stamp // sets apart two snoozes to one time, of which a mark withdraws only the earlier
 }
 
 func attemptOf(r *envelope.Record) attempt {
-	return attempt{r.ID, r.Stamp.Clock, r.At.UnixMilli(), r.Stamp.Origin, uint32(r.Failures)}
+	snooze, _ := r.Snooze()
+	return attempt{r.ID, r.Stamp.Clock, r.At.UnixMilli(), r.Stamp.Origin, uint32(r.Failures), snooze.Stamp}
 }
 
 // repeats keeps a subscription from making a second claim for one attempt. An attempt comes twice

@@ -8,6 +8,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
+	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
 
 func (s *subscription) Settle(ctx context.Context, outcomes []driver.Outcome) error {
@@ -45,12 +46,24 @@ func (s *subscription) Settle(ctx context.Context, outcomes []driver.Outcome) er
 			replaced = append(replaced, r)
 		}
 	}
+	if err := marks.StoredSnoozes(ctx, s.timers.backend.transport, s.topic, snoozesOf(replaced)); err != nil {
+		return err
+	}
 	if slices.ContainsFunc(replaced, func(r *receipt) bool { return r.buriedTimer }) {
 		if err := s.timers.buriedTimers(ctx, s.topic, g); err != nil {
 			return err
 		}
 	}
 	return cmp.Or(err, s.receiver.Ack(ctx, s.repeats.end(replaced, true)))
+}
+
+func snoozesOf(receipts []*receipt) (snoozes []envelope.Copy) {
+	for _, r := range receipts {
+		if r.snooze != nil {
+			snoozes = append(snoozes, *r.snooze)
+		}
+	}
+	return snoozes
 }
 
 // replace starts to store a retry or a dead letter for each outcome's record.
@@ -69,6 +82,11 @@ func (s *subscription) replace(ctx context.Context, g Group, outcomes []driver.O
 		}
 	}
 	sendRetries := func(ctx context.Context, records []envelope.Record) ([]Write, error) {
+		for i := range records {
+			if snooze, ok := records[i].Snooze(); ok {
+				receiptOf(retries[i].Claim).snooze = &snooze
+			}
+		}
 		return s.timers.sendChecked(ctx, records, g.ID(), time.Now(), g.Send)
 	}
 	setReplacement := func(r *receipt, w Write) { r.replacement = w }
@@ -96,7 +114,7 @@ func (s *subscription) dropWithdrawnTimers(ctx context.Context, outcomes []drive
 	withdrawn, _, err := s.marks.WithdrawnRecords(ctx, records, 0)
 	for i := range withdrawn {
 		if r := receiptOf(dying[i].Claim); withdrawn[i] {
-			r.replacement = FinishedWrite{}
+			r.replacement, r.snooze = FinishedWrite{}, nil
 		} else {
 			r.buriedTimer, standing = true, append(standing, dying[i])
 		}

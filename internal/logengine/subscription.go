@@ -24,12 +24,13 @@ type subscription struct {
 
 // receipt is a claim's state. A claim that is done or released is settled at once. One that has
 // failed first gets a replacement, its retry or dead letter, and is settled once the broker has that.
-// A letter that comes with a retry is stored before that is sent.
+// A letter that comes with a retry is stored before that is sent, and a snooze's mark after it.
 // The core repeats a Settle that fails, and never runs two at once, so the state needs no lock.
 type receipt struct {
 	Delivery
 	letter, replacement Write
-	buriedTimer         bool // a timer's dead letter has been sent
+	snooze              *envelope.Copy // of the replacement, if that is a snooze of a timer
+	buriedTimer         bool           // a timer's dead letter has been sent
 	settled             bool
 	repeats             []Delivery
 }

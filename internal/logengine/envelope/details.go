@@ -14,6 +14,7 @@ const (
 	errorTag    fields.Tag = 2
 	noteTag     fields.Tag = 4
 	redrivenTag fields.Tag = 6
+	snoozedTag  fields.Tag = 8
 )
 
 // details is what a record that is not dead keeps in its error text, since an envelope cannot take
@@ -22,6 +23,8 @@ type details struct {
 	lastError, note string
 	// redriven is the clock of a stamp from a timer's last redrive, or 0.
 	redriven int64
+	// snoozed is the stamp of a timer's retry that has a note, or zero: see [Record.Snooze].
+	snoozed Stamp
 }
 
 func (d details) text() string {
@@ -38,6 +41,9 @@ func (d details) text() string {
 	if d.redriven != 0 {
 		m[redrivenTag] = string(binary.BigEndian.AppendUint64(nil, uint64(d.redriven)))
 	}
+	if d.snoozed != (Stamp{}) {
+		m[snoozedTag] = string(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(nil, uint64(d.snoozed.Clock)), d.snoozed.Origin))
+	}
 	return string(m.Append([]byte(detailsPrefix)))
 }
 
@@ -50,6 +56,9 @@ func readDetails(text string) details {
 	d := details{lastError: m[errorTag], note: m[noteTag]}
 	if clock := m[redrivenTag]; len(clock) == 8 {
 		d.redriven = int64(binary.BigEndian.Uint64([]byte(clock)))
+	}
+	if stamp := []byte(m[snoozedTag]); len(stamp) == 12 {
+		d.snoozed = Stamp{Clock: int64(binary.BigEndian.Uint64(stamp)), Origin: binary.BigEndian.Uint32(stamp[8:])}
 	}
 	return d
 }

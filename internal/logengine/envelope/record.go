@@ -58,6 +58,11 @@ func (r Record) Retry(group string, outcome driver.Outcome) Record {
 	if r.IsTimer() {
 		d.redriven = r.Version().Redriven.Clock
 		r = r.CheckedAt(later(r.At, outcome.Claim.Checked))
+		if d.note != "" {
+			// Whatever the clocks say, the mark of the last snooze must not withdraw this one.
+			d.snoozed = NewStamp()
+			d.snoozed.Clock = max(d.snoozed.Clock, readDetails(r.Error).snoozed.Clock+1)
+		}
 	}
 	r = r.failed(group, outcome)
 	r.At, r.Error = outcome.At, d.text()

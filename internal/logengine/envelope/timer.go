@@ -37,6 +37,23 @@ func (r *Record) Version() Version {
 	return Version{Copy{r.Timer, r.Stamp, r.FailedAt}, Stamp{Clock: readDetails(r.Error).redriven}}
 }
 
+// Snooze returns what identifies a timer's latest snooze among the marks of timers, or false if the record has had none.
+//
+// A crash can leave a group with two copies of a version. One that is snoozed again and again, as a schedule is, would then
+// run twice each time, for ever. So each snooze has a stamp, and its mark withdraws the group's other copies.
+func (r *Record) Snooze() (Copy, bool) {
+	if !r.IsTimer() {
+		return Copy{}, false
+	}
+	d := readDetails(r.Error)
+	if d.snoozed == (Stamp{}) {
+		return Copy{}, false
+	}
+	// No name of a timer begins with that byte, which is not UTF-8.
+	key := binary.BigEndian.AppendUint64(append([]byte{0xff}, r.ID[:]...), uint64(d.redriven))
+	return Copy{payload.HashAsTimerID(append(key, r.Group...)), d.snoozed, r.Version().Since}, true
+}
+
 // CheckedAt returns a timer's record that none of its timer's marks had withdrawn at that time.
 func (r Record) CheckedAt(t time.Time) Record {
 	r.FailedAt = later(r.FailedAt, time.UnixMilli(t.UnixMilli()))

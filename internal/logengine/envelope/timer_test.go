@@ -59,3 +59,21 @@ func TestACheckIsUnwrappedAsItWasAndIsNoTimerItself(t *testing.T) {
 		}
 	}
 }
+
+func TestASnoozeOutranksTheLastThoughItsClockIsBehind(t *testing.T) {
+	r, snooze := newVersion(), driver.Outcome{Claim: &driver.Claim{}, Note: []byte("note")}
+	_, snoozed := r.Snooze()
+	require.False(t, snoozed)
+	r.Group, r.Error = "g", details{note: "note", snoozed: Stamp{Clock: time.Now().Add(time.Hour).UnixNano(), Origin: 7}}.text()
+	last, _ := r.Snooze()
+	next, _ := DecodeTimer(r.Retry("g", snooze).Encode()).Snooze()
+	require.Equal(t, last.ID, next.ID)
+	require.Positive(t, next.Stamp.Compare(last.Stamp))
+
+	// Another group's snoozes, and those after a redrive, are apart.
+	for _, other := range []Record{r.Retry("h", snooze), r.Bury("g", driver.Outcome{}).Redrive(NewStamp()).Retry("g", snooze)} {
+		apart, snoozed := other.Snooze()
+		require.True(t, snoozed)
+		require.NotEqual(t, last.ID, apart.ID)
+	}
+}

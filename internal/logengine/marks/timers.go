@@ -53,6 +53,18 @@ func StoredTimers(ctx context.Context, logs Labelled, topic string, records []en
 	return appendMarks(ctx, logs.Marks(topic+TimersSuffix), TimerTier, marks)
 }
 
+// StoredSnoozes withdraws the other copies of snoozes that the broker has acknowledged: see [envelope.Record.Snooze].
+func StoredSnoozes(ctx context.Context, logs Labelled, topic string, snoozes []envelope.Copy) error {
+	if len(snoozes) == 0 {
+		return nil
+	}
+	marks := make([]mark, len(snoozes))
+	for i, c := range snoozes {
+		marks[i] = mark{keyOf(c.ID), c.Stamp}
+	}
+	return appendMarks(ctx, logs.Marks(topic+TimersSuffix), TimerTier, marks)
+}
+
 // WithdrawnRecords is [Reader.Withdrawn] for records that are not dead, and also heeds the marks of their timers.
 func (r *Reader) WithdrawnRecords(ctx context.Context, records []*envelope.Record, maxAge time.Duration) ([]bool, time.Time, error) {
 	now := r.now()
@@ -118,6 +130,9 @@ func (r *Reader) timerQueries(records []*envelope.Record, asOf, now time.Time) [
 			v.Stamp, v.Since = v.Redriven, later(v.Since, time.Unix(0, v.Redriven.Clock))
 		}
 		all.addTimer(i, v.Copy)
+		if snooze, ok := record.Snooze(); ok {
+			all.addTimer(i, snooze)
+		}
 	}
 	return nonEmpty(all, cancels)
 }

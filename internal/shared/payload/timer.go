@@ -25,7 +25,12 @@ func TimerID(name string) driver.ID {
 	if !isTimerName(name) {
 		return refusedTimer
 	}
-	sum := sha256.Sum256([]byte(name))
+	return HashAsTimerID([]byte(name))
+}
+
+// HashAsTimerID is [TimerID] for any bytes.
+func HashAsTimerID(key []byte) driver.ID {
+	sum := sha256.Sum256(key)
 	id := driver.ID(sum[:])
 	id[0], id[6], id[8] = 0xfe, id[6]&0x0f|0x80, id[8]&0x3f|0x80
 	return id
@@ -34,13 +39,12 @@ func TimerID(name string) driver.ID {
 // Timer returns the name of the timer that the content sets, or "".
 func (c Content) Timer() string { return c.Fields[timerTag] }
 
-// WithTimer returns the content as that of a timer, unless the name is empty.
+// WithTimer returns content that has no timer as that of one, unless the name is empty.
 func (c Content) WithTimer(name string) Content {
 	if name != "" {
 		others := c.Fields
-		c.Fields = fields.Map{}
+		c.Fields = fields.Map{timerTag: name}
 		maps.Copy(c.Fields, others)
-		c.Fields[timerTag] = name
 	}
 	return c
 }

@@ -30,6 +30,7 @@ func Run(t *testing.T, b Broker) {
 	t.Run("RelayChecksTimers", func(t *testing.T) { relayChecksTimers(n.open(t, n.newTopic())) })
 	t.Run("LateConsumerHeedsTheMarks", func(t *testing.T) { lateConsumerHeedsTheMarks(n.open(t, n.newTopic())) })
 	for name, test := range map[string]func(*fixture){
+		"ForkedSnoozeBecomesOneAgain":      forkedSnoozeBecomesOneAgain,
 		"LastCallWins":                     lastCallWins,
 		"DeadLettersOutliveReplacement":    deadLettersOutliveReplacement,
 		"RetryKeepsErrorNoteAndLetter":     retryKeepsErrorNoteAndLetter,
