@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -124,7 +125,7 @@ func (c *consumer) screenLoop(ctx context.Context) {
 			// A full or refusing broker must still be drained, so the messages do not wait for this.
 			c.rarely.Warn("could not record which messages start; until that works, crashes are not counted", "error", err)
 			pause := recheckInterval + 4*time.Since(began)
-			if isFatal(err) {
+			if errors.Is(err, ErrRefused) {
 				pause = time.Minute
 			}
 			f.skipUntil = time.Now().Add(pause)

@@ -2,6 +2,7 @@ package delay
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"sort"
@@ -144,6 +145,9 @@ func (c *consumer) reserve(ctx context.Context, count int) (wait time.Duration, 
 	asked := p.reservation(count, sent)
 	c.mu.Unlock()
 	start, err := c.rateKeeper.Reserve(ctx, c.topic, c.group, asked)
+	if errors.Is(err, ErrNoGroup) {
+		return 0, errors.New("the broker has lost the group") // which Fetch mends, or ends Consume for
+	}
 	if err != nil {
 		return 0, err
 	}

@@ -108,6 +108,30 @@ func TestMessagesBelowTheRateAreOnTime(t *testing.T) {
 	})
 }
 
+// forgetfulRates has lost its groups for a while.
+type forgetfulRates struct {
+	distantRates
+	until time.Time
+}
+
+func (b forgetfulRates) Reserve(ctx context.Context, topic, group string, r driver.Reservation) (time.Time, error) {
+	if time.Now().Before(b.until) {
+		return time.Time{}, driver.ErrNoGroup
+	}
+	return b.distantRates.Reserve(ctx, topic, group, r)
+}
+
+func TestRateOutlastsABrokerThatLosesItsGroups(t *testing.T) {
+	inFakeTime(t, func(r *fixture) {
+		r.Client = delay.New(forgetfulRates{distantRates{r.backend, 0}, time.Now().Add(time.Minute)}, delay.WithLogger(r.Logger()))
+		defer r.Close()
+		starts := r.watch(succeed, delay.Rate(1, time.Second))
+		r.publish(delay.After(0, nil))
+		r.advance(2 * time.Minute)
+		assert.Len(r, starts.all(), 1)
+	})
+}
+
 func TestSlowRateSurvivesRestartsAndYieldsToAFasterOne(t *testing.T) {
 	inFakeTime(t, func(r *fixture) {
 		var starts syncList[start]

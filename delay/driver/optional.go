@@ -56,6 +56,7 @@ type Pauser interface {
 	// SetPaused stores whether a group is paused, until the next call or the group's deletion.
 	//
 	// A Fetch or Renew that asks the broker after it has returned sees that, at no further round trip.
+	// Since the promise allows 2 s, their answer may instead be up to 900 ms older than [Claim.Checked].
 	// While the group is paused, Renew says [Paused] for [Held], and Fetch claims nothing and returns
 	// [ErrPaused], at the latest when it would have claimed. The core then fetches twice a second.
 	SetPaused(ctx context.Context, topic, group string, paused bool) error
