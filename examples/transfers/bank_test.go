@@ -25,7 +25,7 @@ type testBank struct {
 	t              *testing.T
 	broker         *exampletest.Client
 	dispatchFaults chan exampletest.Fault
-	handled        *atomic.Int32 // calls of onDue
+	handled        *atomic.Int32 // occurrences
 }
 
 func withBank(t *testing.T, test func(*testing.T, testBank)) {
@@ -45,9 +45,9 @@ func withBank(t *testing.T, test func(*testing.T, testBank)) {
 func (b testBank) consume() {
 	handler := cron.Repeat(func(ctx context.Context, d delay.Delivery, occurrence time.Time) error {
 		b.handled.Add(1)
-		return b.onDue(ctx, d, occurrence)
+		return exampletest.Twice(func() error { return b.onDue(ctx, d, occurrence) })
 	})
-	exampletest.Go(b.t, func(ctx context.Context) error { return b.broker.Consume(ctx, dueTopic, handler) })
+	exampletest.Go(b.t, func(ctx context.Context) error { return b.broker.Client.Consume(ctx, dueTopic, handler) })
 }
 
 // firesWithin lets time pass, and reports whether a schedule has fired meanwhile.

@@ -69,14 +69,19 @@ func WithNext(faults chan Fault, call func() error) error {
 // Consume calls h twice, concurrently, for each delivery.
 func (c *Client) Consume(ctx context.Context, topic string, h delay.Handler, opts ...delay.ConsumeOption) error {
 	return c.Client.Consume(ctx, topic, func(ctx context.Context, d delay.Delivery) error {
-		var errs [2]error
-		var both sync.WaitGroup
-		for i := range errs {
-			both.Go(func() { errs[i] = h(ctx, d) })
-		}
-		both.Wait()
-		return errors.Join(errs[:]...)
+		return Twice(func() error { return h(ctx, d) })
 	}, opts...)
+}
+
+// Twice makes a call twice, concurrently.
+func Twice(call func() error) error {
+	var errs [2]error
+	var both sync.WaitGroup
+	for i := range errs {
+		both.Go(func() { errs[i] = call() })
+	}
+	both.Wait()
+	return errors.Join(errs[:]...)
 }
 
 // Scheduled counts the topic's messages that are not yet due.
