@@ -167,7 +167,7 @@ func (c *tierCache) fillGap(ctx context.Context) error {
 		if c.gap != g || offset >= g.end {
 			return false, nil
 		}
-		g.first = min(g.first, offset)
+		g.first, g.wanted = min(g.first, offset), c.now() // or eviction would give up a long read
 		return true, c.addRecord(record)
 	})
 	if err != nil && !errors.Is(err, ErrGone) {

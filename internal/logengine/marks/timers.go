@@ -17,13 +17,13 @@ const (
 	// TimerTier holds the marks of timers. It keeps them for several times TimerSpan.
 	TimerTier = 2
 
-	// A topic's timers have two logs, labelled with the topic and a suffix that no topic's name can
-	// have. The first has all their marks. The second has only the cancels, and so is quick to read.
-	TimersSuffix       = "/timers"
+	// TimersSuffix follows a topic in the label of all its timers' marks. No topic's name has a slash.
+	TimersSuffix = "/timers"
+	// TimerCancelsSuffix labels a second copy of the cancels alone, which is far quicker to read for dead letters.
 	TimerCancelsSuffix = "/timer-cancels"
 )
 
-// IsTimersLabel reports whether a label is that of a topic's first log of timers.
+// IsTimersLabel reports whether a label has [TimersSuffix].
 func IsTimersLabel(label string) bool { return strings.HasSuffix(label, TimersSuffix) }
 
 // CancelTimers withdraws every version of the timers that has been published, dead letters too.
