@@ -49,8 +49,10 @@ func (r *Record) Snooze() (Copy, bool) {
 	if d.snoozed == (Stamp{}) {
 		return Copy{}, false
 	}
-	// No name of a timer begins with that byte, which is not UTF-8.
-	key := binary.BigEndian.AppendUint64(append([]byte{0xff}, r.ID[:]...), uint64(d.redriven))
+	// No name of a timer begins with that byte, which is not UTF-8. The record's clock is in the key, or a copy
+	// that is replaced by the same version while it runs could withdraw its replacement, and both would go.
+	key := binary.BigEndian.AppendUint64(append([]byte{0xff}, r.ID[:]...), uint64(r.Stamp.Clock))
+	key = binary.BigEndian.AppendUint64(key, uint64(d.redriven))
 	return Copy{payload.HashAsTimerID(append(key, r.Group...)), d.snoozed, r.Version().Since}, true
 }
 

@@ -70,8 +70,10 @@ func TestASnoozeOutranksTheLastThoughItsClockIsBehind(t *testing.T) {
 	require.Equal(t, last.ID, next.ID)
 	require.Positive(t, next.Stamp.Compare(last.Stamp))
 
-	// Another group's snoozes, and those after a redrive, are apart.
-	for _, other := range []Record{r.Retry("h", snooze), r.Bury("g", driver.Outcome{}).Redrive(NewStamp()).Retry("g", snooze)} {
+	// Another group's snoozes, those of the version published again, and those after a redrive, are apart.
+	again := r
+	again.Stamp = NewStamp()
+	for _, other := range []Record{r.Retry("h", snooze), again.Retry("g", snooze), r.Bury("g", driver.Outcome{}).Redrive(NewStamp()).Retry("g", snooze)} {
 		apart, snoozed := other.Snooze()
 		require.True(t, snoozed)
 		require.NotEqual(t, last.ID, apart.ID)
