@@ -168,7 +168,6 @@ func deliveryAt(c *check) {
 	}
 	con := g.join(handler)
 	msgs := t.publish(delay.After(time.Second, []byte("ahead")), delay.After(-time.Hour, []byte("past")))
-	published := time.Now() // a time that is past may count as that of its Publish
 	g.awaitDead(msgs...)
 	con.stop()
 	redriven := span{from: time.Now()}
@@ -184,7 +183,7 @@ func deliveryAt(c *check) {
 		calls := g.callsOf(m.ID)
 		// Every audit checks that no call began before its At.
 		for i, want := range []span{
-			{m.ID.Due(), slices.MaxFunc([]time.Time{m.ID.Due(), published}, time.Time.Compare)},
+			{m.ID.Due(), m.ID.Due()},
 			{calls[0].Began.Add(wait), calls[1].Began},
 			{calls[1].Began.Add(wait), calls[2].Began},
 			{redriven.from.Add(-clockMargin), redriven.to.Add(clockMargin)},

@@ -60,12 +60,20 @@ func (g *scheduleGroup) start(opts ...delay.ConsumeOption) *consumer {
 	}), opts...)
 }
 
+func (c *check) everySecond(name string) delay.Message {
+	c.Helper()
+	m, err := cron.Schedule(name, "* * * * * *", time.UTC, []byte("every second"))
+	c.must("cron.Schedule", err)
+	return m
+}
+
 func (t *topic) publishSchedule(name string) delay.Message {
 	t.c.Helper()
-	m, err := cron.Schedule(name, "* * * * * *", time.UTC, []byte("every second"))
-	t.c.must("cron.Schedule", err)
-	return t.publish(m)[0]
+	return t.publish(t.c.everySecond(name))[0]
 }
+
+// nextIndex returns that of a schedule's first occurrence after now.
+func nextIndex(m delay.Message) int { return int(time.Since(m.ID.Due())/time.Second) + 1 }
 
 func (g *scheduleGroup) runsOf(m delay.Message) []occurrenceRun {
 	g.runsMu.Lock()
@@ -123,17 +131,19 @@ func (g *scheduleGroup) checkEnded(m delay.Message, returned time.Time) {
 }
 
 // eachOccurrenceOnce has two consumers share a schedule, and another group miss some occurrences.
+// Two have passed before the schedule is published, as they may in an outbox.
 func eachOccurrenceOnce(c *check) {
-	t := c.newTopic()
+	t, m := c.newTopic(), c.everySecond("schedule")
 	shared, late := t.scheduleGroup("shared", nil), t.via(c.client(1)).scheduleGroup("late", nil)
 	stopped := late.start()
 	c.awaitJoined(shared.start(), shared.start(), stopped)
-	m := t.publishSchedule("schedule")
-	late.awaitRun(m, 0, 1)
+	sleepUntil(m.ID.Due().Add(time.Second))
+	t.publish(m)
+	late.awaitRun(m, 1, 1)
 	stopped.stop()
-	shared.awaitRun(m, 3, 1)
+	shared.awaitRun(m, nextIndex(m)+1, 1)
 	late.start()
-	late.awaitRun(m, 4, 1)
+	late.awaitRun(m, nextIndex(m), 1)
 	shared.checkRuns(m, nil)
 	late.checkRuns(m, nil)
 }
@@ -187,7 +197,7 @@ func deadOccurrence(c *check) {
 	}
 	failing.awaitRun(m, 0, 3)
 	// Had the redrive forked the schedule or ended it, the next occurrences would show that.
-	next := int(time.Since(m.ID.Due())/time.Second) + 2
+	next := nextIndex(m) + 1
 	failing.awaitRun(m, next, 1)
 	other.awaitRun(m, next, 1)
 	failing.checkRuns(m, map[int][]int{0: {1, 2, 1}})
