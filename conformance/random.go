@@ -71,10 +71,8 @@ func randomRun(c *check) {
 	r.topic.group("a")
 	b := r.topic.group("b")
 	if hasOptional[driver.RateKeeper](c) {
-		// It holds back the backlog that follows a pause or a fault, and in a soak also the traffic.
-		if r.limitedGroup, r.rate = b, 40; soaking {
-			r.rate = 400
-		}
+		// It holds back the backlog that follows a pause or a fault, and takes twenty periods or more over a round of a soak.
+		r.limitedGroup, r.rate = b, min(max(c.soakMessages/(c.soakFaults+1)/20, 40), 400)
 	}
 	for _, g := range c.groups {
 		r.add(g, false)
