@@ -17,7 +17,7 @@ import (
 
 	"github.com/anydelay/anydelay/conformance"
 	"github.com/anydelay/anydelay/delay"
-	"github.com/anydelay/anydelay/internal/logengine/controltest"
+	"github.com/anydelay/anydelay/internal/testkit/controltest"
 )
 
 // roleVariable makes the test binary another program, which takes a URL and a topic.

@@ -15,8 +15,8 @@ import (
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
-	"github.com/anydelay/anydelay/internal/logengine/controltest"
 	"github.com/anydelay/anydelay/internal/testkit/broker"
+	"github.com/anydelay/anydelay/internal/testkit/controltest"
 )
 
 func TestControl(t *testing.T) {

@@ -20,8 +20,8 @@ import (
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
 	"github.com/anydelay/anydelay/conformance"
 	"github.com/anydelay/anydelay/delay"
-	"github.com/anydelay/anydelay/internal/logengine/controltest"
 	"github.com/anydelay/anydelay/internal/testkit/broker"
+	"github.com/anydelay/anydelay/internal/testkit/controltest"
 	_ "github.com/anydelay/anydelay/internal/testkit/seeded"
 )
 

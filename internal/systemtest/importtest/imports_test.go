@@ -46,8 +46,10 @@ var mayImport = map[string][]string{
 	"cmd":      {"delay", "backends", shared, cli},
 	"examples": {"delay", "backends"},
 
-	testkit:               {shared},
-	"internal/systemtest": {"delay", "backends", "conformance", testkit},
+	testkit:                  {shared},
+	testkit + "/controltest": {"delay", shared, logengine, testkit},
+	testkit + "/timertest":   {"delay", shared, logengine},
+	"internal/systemtest":    {"delay", "backends", "conformance", testkit},
 }
 
 func within(pkg, folder string) bool { return pkg == folder || strings.HasPrefix(pkg, folder+"/") }
