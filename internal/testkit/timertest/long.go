@@ -93,13 +93,6 @@ func foreignChecksAreSetAside(f *fixture) {
 	})
 }
 
-// consumerFindsTheChecks needs a namespace that has had no long timer.
-func consumerFindsTheChecks(f *fixture) {
-	c := f.another().subscribe()
-	f.put(version("long", span+3*time.Second, "long"))
-	c.expect("long")
-}
-
 func relayChecksTimers(f *fixture) {
 	f.put(version("relayed", span+2*time.Second, "relayed"))
 	ctx, stop := context.WithCancel(f.ctx)

@@ -37,6 +37,7 @@ func Run(t *testing.T, b Broker) {
 		"LongTimersAreCheckedOnTheirWay":   longTimersAreCheckedOnTheirWay,
 		"LongSnoozeReachesOnlyItsOwnGroup": longSnoozeReachesOnlyItsOwnGroup,
 		"CancelledLettersAreDeleted":       cancelledLettersAreDeleted,
+		"RelayDropsReplacedTimers":         relayDropsReplacedTimers,
 		"ForeignChecksAreSetAside":         foreignChecksAreSetAside,
 	} {
 		topic := n.newTopic()
