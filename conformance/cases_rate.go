@@ -48,8 +48,8 @@ func (g *group) auditRate(f *findings, rate, slack int) (peak int) {
 	isDisturbed := func(during span) bool {
 		return slices.ContainsFunc(incidents, func(i incident) bool { return i.reachesGroup(g) && i.overlaps(during) })
 	}
-	for periods, allowed := range map[time.Duration]int{1: 2 * rate, 10: 11 * rate} {
-		window, first := periods*ratePeriod, 0
+	for window, allowed := range map[time.Duration]int{ratePeriod: 2 * rate, 10 * ratePeriod: 11 * rate} {
+		first := 0
 		for last, c := range calls {
 			for c.Began.Sub(calls[first].Began) >= window {
 				first++

@@ -14,7 +14,7 @@
 //		})
 //	}
 //
-// A run takes about a minute, mostly waiting, or a quarter of that with -short.
+// A run takes a minute or two, mostly waiting, or a quarter of that with -short.
 // It makes namespaces of its own and does not remove them, so give it a broker
 // that you can throw away. These environment variables change it:
 //

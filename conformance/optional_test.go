@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -97,8 +98,8 @@ func (s *modelSubscription) markRedelivered(claims []*driver.Claim) {
 // isOptionalCase reports whether a case needs an optional interface.
 func isOptionalCase(name string) bool {
 	promise, _, _ := strings.Cut(name, "/")
-	return strings.Contains("Timer Poison Pause Rate Schedule", promise) ||
-		strings.Contains("Isolation/Timers Isolation/Pauses Groups/CreateGroup Admin/Ping", name)
+	return slices.Contains([]string{"Timer", "Poison", "Pause", "Rate", "Schedule"}, promise) ||
+		slices.Contains([]string{"Isolation/Timers", "Isolation/Pauses", "Groups/CreateGroup", "Admin/Ping"}, name)
 }
 
 func TestBackendWithoutOptionalInterfacesPasses(t *testing.T) {
