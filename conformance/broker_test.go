@@ -50,6 +50,8 @@ type flaws struct {
 	polls time.Duration
 	// keepsGroups makes DeleteGroup do nothing.
 	keepsGroups bool
+	// hasNoOutages is no flaw. It leaves them out of the harness, to save time.
+	hasNoOutages bool
 	// slowClose makes Close wait long for a broker that is down.
 	slowClose bool
 	// discardsLogs discards what clients log.
@@ -148,6 +150,9 @@ func (b *modelBroker) harness() Harness {
 		Litter: tamper, DeleteDestination: tamper,
 	}
 	b.addDegradedFaults(&h)
+	if b.hasNoOutages {
+		h.Kill, h.Stop, h.Cut, h.Slow, h.Silence = nil, nil, nil, nil, nil
+	}
 	return h
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -201,7 +202,14 @@ func TestEachDefectIsCaught(t *testing.T) {
 			t.Parallel()
 			// A usual run skips the clean restart.
 			settings := settings{seed: 1, full: d.caughtBy[brokerStoppedCase] != ""}
-			results := runOnModel(t, d.flaws, settings, func(name string) bool { return d.caughtBy[name] != "" })
+			results := runOnModel(t, d.flaws, settings, func(name string) bool { return d.caughtBy[name] != "" && name != randomRunCase })
+			if d.caughtBy[randomRunCase] != "" {
+				// The random run costs more than all other cases, so it has only the parts that the defect needs.
+				f := d.flaws
+				f.hasNoOutages = !f.forgets && (f.repeats == nil || f.repeats.on != faultUndone)
+				f.lacksOptional = !slices.ContainsFunc(slices.Collect(maps.Keys(d.caughtBy)), isOptionalCase)
+				maps.Copy(results, runOnModel(t, f, settings, func(name string) bool { return name == randomRunCase }))
+			}
 			for name, want := range d.caughtBy {
 				switch r := results[name]; {
 				case r == nil:

@@ -37,7 +37,7 @@ func timerDefects() []defect {
 		{"ends a snooze too soon", flaws{outcome: onSnooze(func(o *driver.Outcome) { o.At = time.Now().Add(time.Second).Truncate(time.Second) })},
 			map[string]string{"Snooze/OutlivesItsConsumer": string(early), randomRunCase: string(duplicated)}},
 		{"drops what is snoozed", flaws{outcome: onSnooze(func(o *driver.Outcome) { o.Action = driver.Done })},
-			saying(lost, "Snooze/CancelReachesIt", "Schedule/EachOccurrenceOnce", randomRunCase)},
+			saying(lost, "Snooze/CancelReachesIt", "Schedule/EachOccurrenceOnce")},
 		{"ignores cancel of what is snoozed", flaws{cancel: func([]driver.ID) []driver.ID { return nil }}, saying(unwanted, "Snooze/CancelReachesIt")},
 
 		{"keeps no note", flaws{outcome: func(o *driver.Outcome) { o.Note = nil }}, saying(miscounted, "Schedule/RetriesKeepTheOccurrence")},

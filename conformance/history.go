@@ -205,6 +205,7 @@ func (r *run) evaluateCalls(f *findings, g *group, histories []*idHistory) {
 	defer g.mu.Unlock()
 	r.result.calls += g.total
 	repeats := g.duplicateChecker()
+	var mostCalls []call
 	known := make(map[delay.ID]bool, len(histories))
 	for _, s := range histories {
 		known[s.id] = true
@@ -230,7 +231,13 @@ func (r *run) evaluateCalls(f *findings, g *group, histories []*idHistory) {
 			f.add(duplicated, s.id, "was published at %s and came as %s", clock(s.steps[0].to), describe(calls))
 		} else if cause != "" {
 			r.result.excused[cause]++
+			if len(calls) > len(mostCalls) {
+				mostCalls = calls
+			}
 		}
+	}
+	if mostCalls != nil {
+		r.Logf("%v had %d calls; the most repeated message, %q, came %d times: %.400s", g, g.total, mostCalls[0].Headers, len(mostCalls), describe(mostCalls))
 	}
 	for id, calls := range g.calls {
 		if !known[id] {

@@ -72,7 +72,8 @@ func randomRun(c *check) {
 	b := r.topic.group("b")
 	if hasOptional[driver.RateKeeper](c) {
 		// It holds back the backlog that follows a pause or a fault, and takes twenty periods or more over a round of a soak.
-		r.limitedGroup, r.rate = b, min(max(c.soakMessages/(c.soakFaults+1)/20, 40), 400)
+		// At the least it is well above the idle traffic and the probes together, or they would pile up for ever.
+		r.limitedGroup, r.rate = b, min(max(c.soakMessages/(c.soakFaults+1)/20, 90), 400)
 	}
 	for _, g := range c.groups {
 		r.add(g, false)
@@ -103,6 +104,7 @@ func randomRun(c *check) {
 func (r *run) runQuick() {
 	r.whilePaused(r.checkedGroups[1], func() {
 		time.Sleep(ladderDelay + time.Second)
+		r.publish(dueNow("more than the rate lets start at once", 3*r.rate)...)
 		r.publishPoison()
 		time.Sleep(time.Second)
 	})
@@ -185,10 +187,17 @@ func (r *run) publishPoison() {
 	if r.supervisor == nil {
 		return
 	}
+	r.poisons = append(r.poisons, idsOf(r.publish(poisonMessages(1, 0)...)...)...)
+}
+
+// publish adds messages to the history, beside the traffic's.
+func (r *run) publish(msgs ...delay.Message) []delay.Message {
 	began := time.Now()
-	m := r.topic.publish(poisonMessages(1, 0)...)[0]
-	r.poisons = append(r.poisons, m.ID)
-	r.history.add(&idHistory{id: m.ID, headers: m.Headers, steps: []step{{span: span{began, time.Now()}, succeeded: true, body: m.Body}}})
+	r.topic.publish(msgs...)
+	for _, m := range msgs {
+		r.history.add(&idHistory{id: m.ID, headers: m.Headers, steps: []step{{span: span{began, time.Now()}, succeeded: true, body: m.Body}}})
+	}
+	return msgs
 }
 
 func (r *run) upTo(d time.Duration) time.Duration { return time.Duration(r.random.Int64N(int64(d))) }
