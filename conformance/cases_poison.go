@@ -125,22 +125,25 @@ func (g *group) startHanging(config Config, n int64) *consumerChild {
 	return child
 }
 
-// oneKillSlowsNothing also stops the survivor cleanly, which must not count as a second death.
+// oneKillSlowsNothing has a clean stop before and after the kill, as in two deploys. Neither is a death.
 func oneKillSlowsNothing(c *check) {
 	config := c.crashConfig()
 	config.Lease = 0 // a short one can lapse in a stall, and the kill would then be the second loss of its claims
 	g := c.newTopic().group("g")
 	defer c.incidents.beginChange(g)()
-	victim := g.startHanging(config, 10)
-	c.kill(victim.process)
-	c.idle()
-
-	// Each child handles one message before its handlers hang.
-	for i, when := range []string{"after one kill", "after one kill and a clean stop"} {
-		successor := g.startChild(config, task{HangAfter: 1, MaxCrashes: 1})
-		successor.awaitHanging(int64(9-i), when)
-		successor.stop()
+	hanging := int64(10)
+	first := g.startHanging(config, hanging)
+	next := func(when string) *consumerChild {
+		child := g.startChild(config, task{HangAfter: 1, MaxCrashes: 1})
+		hanging-- // it handles one message first
+		child.awaitHanging(hanging, when)
+		return child
 	}
+	c.idle()
+	first.stop()
+	c.kill(next("after a clean stop").process)
+	next("after a clean stop and one kill").stop()
+	next("after one kill between clean stops").stop()
 	g.startChild(config, task{MaxCrashes: 1})
 	g.await()
 	g.awaitDead()

@@ -19,7 +19,8 @@ const (
 	// consumer to be presumed dead. One that lives takes the claim off its entry as soon as it can.
 	deathGrace      = 2 * time.Second
 	recheckInterval = 100 * time.Millisecond
-	startsTimeout   = 5 * time.Second
+	// startsTimeout lets a busy broker create what the first entry needs. A failure leaves a death uncounted.
+	startsTimeout = 10 * time.Second
 )
 
 // crashFinder finds the messages that kill a group's consumers. It is idle until a claim is redelivered.
@@ -29,6 +30,7 @@ const (
 // run as usual. If an entry has it, that consumer too died with it, or is about to say otherwise. After
 // deathGrace the claim is a suspect, which isolateLoop runs alone in the process, as the entry then says.
 // Each entry that was left saying so is one crash. So a culprit is a dead letter after MaxCrashes + 2 deaths.
+// Where a first redelivery proves no death, it takes two entries to make a suspect, and so one death more.
 //
 // The consumer's mu guards the fields from listed to alone.
 type crashFinder struct {
@@ -159,7 +161,7 @@ func (c *consumer) screen(ctx context.Context) (undecided bool, err error) {
 	for _, tc := range batch {
 		switch key := keyOf(tc.claim); {
 		case tc.settled:
-		case found[key] == nil:
+		case !found[key].incriminates(tc.claim):
 			f.listed[tc] = key
 		case presumedDead(found[key]):
 			tc.suspect = &suspect{*found[key], make(chan struct{})}

@@ -24,15 +24,16 @@ import (
 type mortalBackend struct {
 	*hookedBackend
 
-	mu          sync.Mutex
-	dead        bool
-	deaths      int
-	stop        context.CancelFunc
-	held        map[driver.ID]bool
-	redelivered map[driver.ID]bool
-	entries     map[[2]string][]byte // by topic and consumer
-	saveErr     error
-	saves       int
+	mu            sync.Mutex
+	dead          bool
+	deaths        int
+	stop          context.CancelFunc
+	held          map[driver.ID]bool
+	redelivered   map[driver.ID]bool
+	entries       map[[2]string][]byte // by topic and consumer
+	maybeReleased bool                 // for every redelivered claim
+	saveErr       error
+	saves         int
 }
 
 func newMortal(r *fixture) *mortalBackend {
@@ -43,6 +44,7 @@ func newMortal(r *fixture) *mortalBackend {
 		defer b.mu.Unlock()
 		for _, claim := range claims {
 			b.held[claim.ID], claim.Redelivered = true, b.redelivered[claim.ID]
+			claim.MaybeReleased = claim.Redelivered && b.maybeReleased
 		}
 		return claims, err
 	}
@@ -140,12 +142,14 @@ func TestPoisonMessagesAloneBecomeDeadLetters(t *testing.T) {
 		})
 		poison, innocent := rapid.SliceOfN(plans, 1, 3).Draw(draw, "poison"), rapid.SliceOfN(plans, 0, 30).Draw(draw, "innocent")
 		maxCrashes := rapid.IntRange(1, 3).Draw(draw, "MaxCrashes")
+		uncounted := rapid.IntRange(2, 3).Draw(draw, "deaths before a suspect runs alone")
 
 		var handled, dead, wantHandled, wantDead sync.Map
 		var deaths int
 		inFakeTime(t, func(r *fixture) {
 			b := newMortal(r)
 			defer r.Close()
+			b.maybeReleased = uncounted == 3
 			takes := map[delay.ID]time.Duration{}
 			for i, p := range append(poison, innocent...) {
 				msg := delay.After(p.In, nil)
@@ -174,26 +178,32 @@ func TestPoisonMessagesAloneBecomeDeadLetters(t *testing.T) {
 		})
 		assert.Equal(draw, maps.Collect(wantDead.Range), maps.Collect(dead.Range))
 		assert.Equal(draw, maps.Collect(wantHandled.Range), maps.Collect(handled.Range))
-		assert.LessOrEqual(draw, deaths, len(poison)*(maxCrashes+2))
+		assert.LessOrEqual(draw, deaths, len(poison)*(maxCrashes+uncounted))
 	})
 }
 
 func TestOneDeathSlowsNothing(t *testing.T) {
-	inFakeTime(t, func(r *fixture) {
-		b := newMortal(r)
-		defer r.Close()
-		r.publish(messages(16, 0, 0)...)
-		time.AfterFunc(time.Second, b.kill)
-		var finished syncList[time.Duration]
-		b.supervise(r.Context(), r, time.Hour, []string{topic}, func(ctx context.Context, _ delay.Delivery) error {
-			if b.work(ctx, time.Minute) {
-				finished.add(r.elapsed())
+	for _, releasedBefore := range []bool{false, true} {
+		inFakeTime(t, func(r *fixture) {
+			b := newMortal(r)
+			defer r.Close()
+			b.maybeReleased = releasedBefore
+			for _, msg := range messages(16, 0, 0) {
+				b.redelivered[driver.ID(msg.ID)] = releasedBefore
+				r.publish(msg)
 			}
-			return ctx.Err()
+			time.AfterFunc(time.Second, b.kill)
+			var finished syncList[time.Duration]
+			b.supervise(r.Context(), r, time.Hour, []string{topic}, func(ctx context.Context, _ delay.Delivery) error {
+				if b.work(ctx, time.Minute) {
+					finished.add(r.elapsed())
+				}
+				return ctx.Err()
+			})
+			require.Len(r, finished.all(), 16)
+			assert.Equal(r, 62*time.Second, finished.all()[15])
 		})
-		require.Len(r, finished.all(), 16)
-		assert.Equal(r, 62*time.Second, finished.all()[15])
-	})
+	}
 }
 
 func TestSlowCulpritIsFoundAndHoldsOthersUpForOnlyAMinuteAtFirst(t *testing.T) {

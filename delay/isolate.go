@@ -153,7 +153,7 @@ func (c *consumer) runAlone(tc *trackedClaim) bool {
 	}
 
 	limit := maxAloneTime
-	if tc.suspect.outlasted {
+	if tc.suspect.outlasted || tc.claim.MaybeReleased { // the promise has no room for another uncounted death
 		limit = math.MaxInt64
 	}
 	timer := time.NewTimer(limit)

@@ -88,6 +88,11 @@ type evidence struct {
 	occurrence, next time.Time
 }
 
+// incriminates reports whether two consumers may have died with the claim. The evidence may be nil.
+func (ev *evidence) incriminates(claim *driver.Claim) bool {
+	return ev != nil && (!claim.MaybeReleased || len(ev.consumers) > 1 || ev.crashes > 0)
+}
+
 func (ev *evidence) addRun(run aloneRun) {
 	if ev.outlasted = ev.outlasted || run.outlasted; !run.outlasted {
 		ev.crashes++

@@ -31,7 +31,7 @@ type entry struct {
 
 func (e *entry) Record() *envelope.Record { return &e.record }
 
-func (e *entry) Redelivered() bool { return e.redelivered }
+func (e *entry) Redelivered() (redelivered, maybeReleased bool) { return e.redelivered, false }
 
 func (e *entry) State() logengine.State {
 	switch {
@@ -149,7 +149,7 @@ func (p *readyPartition) closeGaps(ctx context.Context) (movedRedelivered bool) 
 	if failure != nil {
 		r.transport.logger.Warn("could not hand over a partition exactly; recent messages may come again", "partition", p.cursor.String(), "error", failure)
 	}
-	return slices.ContainsFunc(entries, (*entry).Redelivered)
+	return slices.ContainsFunc(entries, func(e *entry) bool { return e.redelivered })
 }
 
 // heapItem is an entry with its sort keys, so that comparing follows no pointer.

@@ -56,6 +56,9 @@ type Claim struct {
 	// last Retry or redrive. A Release does not clear it. It may be set without need,
 	// which costs two calls of the [StartKeeper] for each batch of such claims.
 	Redelivered bool
+	// MaybeReleased says that the broker cannot tell the cause of Redelivered from a Release.
+	// The core then waits for one more death before it runs the record alone.
+	MaybeReleased bool
 	// Checked is a reading of time.Now at which the record was known not to be cancelled
 	// or replaced, nor its group paused, by any call that had returned. Usually it is when
 	// the request to claim was sent. If it is zero or old, the core renews first.

@@ -19,7 +19,7 @@ type fakeDelivery struct {
 
 func (d *fakeDelivery) Record() *envelope.Record { return &d.record }
 func (d *fakeDelivery) State() State             { return d.state }
-func (d *fakeDelivery) Redelivered() bool        { return false }
+func (d *fakeDelivery) Redelivered() (_, _ bool) { return false, false }
 
 func TestARepeatIsAcknowledgedOnlyOnceItsAttemptIsFinished(t *testing.T) {
 	first := envelope.New("t", make([]driver.Record, 1))[0]

@@ -70,7 +70,7 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 	claims := make([]*driver.Claim, len(receipts))
 	for i, r := range receipts {
 		claims[i] = r.Record().Claim(checked, r)
-		claims[i].Redelivered = r.Redelivered()
+		claims[i].Redelivered, claims[i].MaybeReleased = r.Redelivered()
 	}
 	_ = s.receiver.Ack(ctx, append(dropped, finished...)) // one that comes again is dropped again
 	return claims, nil

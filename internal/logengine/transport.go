@@ -104,8 +104,8 @@ type RateObserver interface {
 type Delivery interface {
 	Record() *envelope.Record
 	State() State
-	// Redelivered is [driver.Claim.Redelivered].
-	Redelivered() bool
+	// Redelivered returns [driver.Claim.Redelivered] and [driver.Claim.MaybeReleased].
+	Redelivered() (redelivered, maybeReleased bool)
 }
 
 // State says whose a delivery is. It only ever moves down this list.

@@ -70,7 +70,9 @@ type delivery struct {
 
 func (d *delivery) Record() *envelope.Record { return &d.record }
 
-func (d *delivery) Redelivered() bool { return d.redelivered }
+func (d *delivery) Redelivered() (redelivered, maybeReleased bool) {
+	return d.redelivered, d.redelivered && d.session.redeliveries.countsRequeues
+}
 
 func (d *delivery) State() logengine.State {
 	if d.session.lost() {
