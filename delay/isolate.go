@@ -55,14 +55,13 @@ func (c *consumer) anyConsumer(test func(*consumer) bool) (found bool) {
 	return found
 }
 
-// pollUntil reports whether done became true before the time ran out or ctx ended.
-func pollUntil(ctx context.Context, limit time.Duration, done func() bool) bool {
+// pollUntil waits until done is true, the time runs out or ctx ends.
+func pollUntil(ctx context.Context, limit time.Duration, done func() bool) {
 	for began := time.Now(); !done(); {
 		if time.Since(began) >= limit || !concur.Sleep(ctx, isolationPoll) {
-			return false
+			return
 		}
 	}
-	return true
 }
 
 // isolateLoop runs the suspects, one at a time, until the consumer is no longer active. Consumers read Isolating

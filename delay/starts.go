@@ -26,7 +26,7 @@ type attemptKey uint64
 
 func keyOf(claim *driver.Claim) attemptKey {
 	const checksumEnd = 5 // of a payload
-	data := append(claim.ID[:], claim.Payload[:min(len(claim.Payload), checksumEnd)]...)
+	data := slices.Concat(claim.ID[:], claim.Payload[:min(len(claim.Payload), checksumEnd)])
 	data = binary.AppendVarint(binary.AppendVarint(data, startTime(claim).UnixMilli()), int64(claim.Failures))
 	hash := fnv.New64a()
 	_, _ = hash.Write(data) // documented never to fail

@@ -16,10 +16,10 @@ var zones sync.Map
 // zoneName returns the name under which a consumer finds the same location. That of time.Local means the consumer's own.
 func zoneName(location *time.Location) (string, error) {
 	now := time.Now()
-	switch {
-	case location == nil:
+	switch location {
+	case nil:
 		return time.UTC.String(), nil
-	case location == time.Local || location == time.UTC:
+	case time.Local, time.UTC:
 		return location.String(), nil
 	}
 	// The name of a fixed zone may be empty, or that of a zone with other rules.
