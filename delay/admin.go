@@ -23,6 +23,8 @@ type Stats struct {
 type GroupStats struct {
 	Name      string
 	Due, Dead int64 // Due may leave out what consumers hold
+	// Retrying counts what waits for a retry or the end of a snooze. Where it is -1, ask [Client.Inspect].
+	Retrying int64
 }
 
 // Stats counts the topic's messages, with its groups in order of name.
@@ -39,7 +41,11 @@ func (c *Client) Stats(ctx context.Context, topic string) (Stats, error) {
 		return Stats{}, fmt.Errorf("stats of %s: %w", topic, err)
 	}
 	stats := Stats{Scheduled: counted.Scheduled, Ladder: counted.Ladder, Kept: counted.Kept}
+	_, notLister := driver.As[driver.Lister](c.backend)
 	for _, group := range counted.Groups {
+		if notLister != nil {
+			group.Retrying = -1 // the backend was written before there was such a count
+		}
 		stats.Groups = append(stats.Groups, GroupStats(group))
 	}
 	slices.SortFunc(stats.Groups, func(a, b GroupStats) int { return cmp.Compare(a.Name, b.Name) })

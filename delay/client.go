@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/move"
 	"github.com/anydelay/anydelay/internal/shared/concur"
 	"github.com/anydelay/anydelay/internal/shared/handling"
 	"github.com/anydelay/anydelay/internal/shared/limits"
@@ -42,8 +43,11 @@ var (
 // "redis://localhost:6379", "amqp://localhost", "kafka://localhost:9092" or
 // "memory:". The scheme's backend must be imported. The context bounds
 // connecting only. A wrong or empty URL is an [ErrInvalid].
+//
+// For a move between brokers, url may be "NEW from OLD". The client then publishes
+// to the first, and consumes, cancels, replaces, pauses and lists on both.
 func Open(ctx context.Context, url string, opts ...Option) (*Client, error) {
-	backend, err := driver.Open(ctx, url, newClientConfig(opts).logger)
+	backend, err := move.Open(ctx, url, newClientConfig(opts).logger)
 	if err != nil {
 		return nil, err
 	}

@@ -1,7 +1,6 @@
 package delay
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -9,7 +8,6 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
-	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
 // DeadLetter is a message that a group gave up on. If the stored record could
@@ -31,49 +29,21 @@ func (c *Client) DeadLetters(ctx context.Context, topic, group string) iter.Seq2
 	}
 }
 
-// listDeadLetters counts as a running call only while it reads from the backend, and not during yield. So
-// the body of the caller's loop may be slow, or may close the client, without blocking Close.
 func (c *Client) listDeadLetters(ctx context.Context, topic, group string, yield func(DeadLetter, error) bool) error {
-	listing, release := c.calls.cancelOnClose(ctx)
-	defer release()
-	var (
-		next       func() (driver.DeadLetter, error, bool)
-		stop       = func() {}
-		dead       driver.DeadLetter
-		found      bool
-		started    bool
-		midListErr error
-	)
-	defer func() { stop() }()
-	for {
-		err := c.groupCall(ctx, "list dead letters of", topic, group, func(context.Context) (err error) {
-			if !started {
-				stop()
-				next, stop = iter.Pull2(c.backend.DeadLetters(listing, topic, group))
-			}
-			if dead, err, found = next(); started {
-				midListErr, err = err, nil // not retried, since starting over would repeat dead letters
-			}
-			return err
-		})
-		switch {
-		case err != nil:
-			return err
-		case midListErr != nil:
-			return fmt.Errorf("list dead letters of %s, group %s: %w", topic, group, cmp.Or(c.abortReason(ctx), midListErr))
-		case !found || !yield(deadLetterOf(dead), nil):
-			return nil
-		}
-		started = true
+	if err := checkTopicAndGroup(topic, group); err != nil {
+		return err
 	}
+	list := func(ctx context.Context) iter.Seq2[driver.DeadLetter, error] {
+		return c.backend.DeadLetters(ctx, topic, group)
+	}
+	if err := scan(ctx, c, list, func(dead driver.DeadLetter) bool { return yield(deadLetterOf(dead), nil) }); err != nil {
+		return fmt.Errorf("list dead letters of %s, group %s: %w", topic, group, err)
+	}
+	return nil
 }
 
 func deadLetterOf(dead driver.DeadLetter) DeadLetter {
-	content, err := payload.Decode(dead.Payload)
-	if err != nil {
-		content.Body = slices.Clone(dead.Payload)
-	}
-	return DeadLetter{Message: messageOf(ID(dead.ID), content), Attempts: dead.Failures, Error: dead.Error, FailedAt: dead.FailedAt}
+	return DeadLetter{Message: storedMessage(dead.Record), Attempts: dead.Failures, Error: dead.Error, FailedAt: dead.FailedAt}
 }
 
 // Redrive delivers dead letters to their group again, now and from attempt 1.

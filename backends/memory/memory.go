@@ -7,6 +7,7 @@ package memory
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"iter"
@@ -40,9 +41,11 @@ func checkURL(rawURL string) error {
 }
 
 // New returns an empty backend, for delay.New.
-func New() driver.Backend { return &backend{topics: map[string]*topic{}} }
+func New() driver.Backend { return &backend{identity: rand.Text(), topics: map[string]*topic{}} }
 
 type backend struct {
+	identity string
+
 	mu     sync.Mutex // guards the topics and all that they hold
 	topics map[string]*topic
 }
@@ -59,11 +62,19 @@ func (b *backend) topic(name string) *topic {
 	return t
 }
 
+// peek is topic, but does not create one: it returns an empty one that is not kept. The caller holds mu.
+func (b *backend) peek(name string) *topic {
+	if b.topics[name] == nil {
+		return newTopic()
+	}
+	return b.topic(name)
+}
+
 // withGroup runs f on an existing group, under the lock.
 func (b *backend) withGroup(topic, name string, f func(*topic, *group)) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	t := b.topic(topic)
+	t := b.peek(topic)
 	g := t.groups[name]
 	if g == nil {
 		return driver.ErrNoGroup
@@ -89,7 +100,7 @@ func (b *backend) Put(_ context.Context, topic string, records []driver.Record) 
 func (b *backend) Cancel(_ context.Context, topic string, ids []driver.ID) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	t := b.topic(topic)
+	t := b.peek(topic)
 	for _, id := range ids {
 		for version := range t.timers[id] {
 			t.remove(version)
@@ -103,17 +114,20 @@ func (b *backend) Subscribe(_ context.Context, topic, group string) (driver.Subs
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	t := b.topic(topic)
-	return &subscription{mu: &b.mu, topic: t, group: t.join(group)}, nil
+	g := t.join(group)
+	g.consumers++
+	return &subscription{mu: &b.mu, topic: t, group: g}, nil
 }
 
 func (b *backend) Stats(_ context.Context, topic string) (driver.Stats, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	t := b.topic(topic)
+	t := b.peek(topic)
 	stats := driver.Stats{Scheduled: int64(t.scheduled.Len()), Kept: int64(t.kept.Len())}
 	for name, g := range t.groups {
+		due := g.waiting.countDue(time.Now())
 		stats.Groups = append(stats.Groups, driver.GroupStats{
-			Name: name, Due: int64(g.waiting.countDue(time.Now())), Dead: int64(len(g.dead)),
+			Name: name, Due: int64(due), Retrying: int64(g.waiting.Len() - due), Dead: int64(len(g.dead)),
 		})
 	}
 	return stats, nil

@@ -124,6 +124,7 @@ func (s *subscription) requeue(e *entry) {
 func (s *subscription) Close(context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.group.consumers--
 	for _, e := range s.group.claimed {
 		if e.holder == s {
 			s.requeue(e)

@@ -14,7 +14,8 @@ type topic struct {
 	kept      *dueQueue // due while there was no group
 	groups    map[string]*group
 	timers    map[driver.ID]map[driver.ID]bool // each timer's versions that are somewhere in the topic
-	changed   chan struct{}                    // closed when a waiting Fetch should look again; nil if none waits
+	history   history
+	changed   chan struct{} // closed when a waiting Fetch should look again; nil if none waits
 }
 
 // group has each of its records in one of three states. Fetch moves a record from waiting
@@ -25,6 +26,7 @@ type group struct {
 	claimed map[driver.ID]*entry
 	dead    map[driver.ID]driver.DeadLetter
 
+	consumers     int
 	paused        bool
 	reservedUntil time.Time
 	starts        map[string][]byte // by consumer

@@ -141,4 +141,5 @@ type Stats struct {
 type GroupStats struct {
 	Name      string
 	Due, Dead int64
+	Retrying  int64 // -1 if it cannot be told at once; ignored unless the backend is a [Lister]
 }

@@ -63,6 +63,20 @@ func warnOfSkippedHosts(url string, logger *slog.Logger) {
 	}
 }
 
+// Schemes returns the URL schemes that are registered or belong to this module's backends, in order.
+func Schemes() []string {
+	registry.RLock()
+	defer registry.RUnlock()
+	return knownSchemes()
+}
+
+// knownSchemes needs the registry's lock.
+func knownSchemes() []string {
+	schemes := slices.AppendSeq(slices.Collect(maps.Keys(bundled)), maps.Keys(registry.openers))
+	slices.Sort(schemes)
+	return slices.Compact(schemes)
+}
+
 func openerFor(url string) (Opener, error) {
 	registry.RLock()
 	defer registry.RUnlock()
@@ -77,9 +91,7 @@ func openerFor(url string) (Opener, error) {
 		return nil, err
 	}
 
-	schemes := slices.AppendSeq(slices.Collect(maps.Keys(bundled)), maps.Keys(registry.openers))
-	slices.Sort(schemes)
-	known := strings.Join(slices.Compact(schemes), ", ")
+	known := strings.Join(knownSchemes(), ", ")
 	switch {
 	case url == "":
 		return nil, fmt.Errorf("the broker URL is empty; known schemes: %s", known)

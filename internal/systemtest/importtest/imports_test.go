@@ -21,6 +21,7 @@ const (
 	driver    = "delay/driver"
 	shared    = "internal/shared"
 	logengine = "internal/logengine"
+	move      = "internal/move"
 	cli       = "internal/cli"
 	testkit   = "internal/testkit"
 )
@@ -32,7 +33,8 @@ var mayImport = map[string][]string{
 	driver:    {shared},
 	shared:    {driver},
 	logengine: {driver, shared},
-	"delay":   {shared},
+	move:      {driver, shared},
+	"delay":   {shared, move},
 
 	"backends/memory":   {driver, shared},
 	"backends/redis":    {driver, shared},
@@ -40,10 +42,10 @@ var mayImport = map[string][]string{
 	"backends/kafka":    {"delay", shared, logengine}, // a forwarder is a delay.Handler
 	"backends/rabbitmq": {"delay", shared, logengine},
 	"backends/all":      {"backends"},
-	"conformance":       {"delay", shared},
+	"conformance":       {"delay", shared, move},
 
-	cli:        {"delay", "backends", shared},
-	"cmd":      {"delay", "backends", shared, cli},
+	cli:        {"delay", "backends", shared, move},
+	"cmd":      {"delay", "backends", shared, move, cli},
 	"examples": {"delay", "backends"},
 
 	testkit:                  {shared},

@@ -1,0 +1,77 @@
+package memory
+
+import (
+	"context"
+	"iter"
+	"time"
+
+	"github.com/anydelay/anydelay/delay/driver"
+)
+
+func (b *backend) Topics(context.Context) (names []string, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for name := range b.topics {
+		names = append(names, name)
+	}
+	return names, nil
+}
+
+func (b *backend) Waiting(_ context.Context, topic string, _ driver.Query) iter.Seq2[driver.Pending, error] {
+	return func(yield func(driver.Pending, error) bool) {
+		for _, p := range b.snapshotWaiting(topic) {
+			if !yield(p, nil) {
+				return
+			}
+		}
+	}
+}
+
+func (b *backend) snapshotWaiting(topic string) (waiting []driver.Pending) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	t, now := b.peek(topic), time.Now()
+	for _, e := range t.scheduled.entries {
+		waiting = append(waiting, e.pending(""))
+	}
+	for name, g := range t.groups {
+		for _, e := range g.waiting.entries {
+			if e.at.After(now) {
+				waiting = append(waiting, e.pending(name))
+			}
+		}
+	}
+	return waiting
+}
+
+func (e *entry) pending(group string) driver.Pending {
+	return driver.Pending{Record: e.Record, At: e.at, Group: group, Failures: e.failures, Error: e.lastError, Note: e.note}
+}
+
+func (b *backend) Inspect(_ context.Context, topic string) (driver.TopicState, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	t, now := b.peek(topic), time.Now()
+	state := driver.TopicState{Exists: b.topics[topic] != nil, Kept: int64(t.kept.Len())}
+	for name, g := range t.groups {
+		state.Groups = append(state.Groups, driver.GroupState{
+			Name: name, Due: int64(g.waiting.countDue(now)), Late: -g.waiting.untilFirst(now, 0),
+			Dead: int64(len(g.dead)), Consumers: g.consumers, Paused: g.paused,
+		})
+	}
+	return state, nil
+}
+
+func (b *backend) Purge(_ context.Context, topic string) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	t := b.peek(topic)
+	t.scheduled, t.kept, t.history.purged = newQueue(), newQueue(), time.Now()
+	clear(t.timers)
+	for _, g := range t.groups {
+		g.waiting = newQueue()
+		clear(g.claimed)
+		clear(g.dead)
+	}
+	return nil
+}
