@@ -66,7 +66,7 @@ func (b *backend) Purge(_ context.Context, topic string) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	t := b.peek(topic)
-	t.scheduled, t.kept, t.history.purged = newQueue(), newQueue(), time.Now()
+	t.scheduled, t.kept, b.purged[topic] = newQueue(), newQueue(), time.Now()
 	clear(t.timers)
 	for _, g := range t.groups {
 		g.waiting = newQueue()

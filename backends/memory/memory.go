@@ -41,13 +41,16 @@ func checkURL(rawURL string) error {
 }
 
 // New returns an empty backend, for delay.New.
-func New() driver.Backend { return &backend{identity: rand.Text(), topics: map[string]*topic{}} }
+func New() driver.Backend {
+	return &backend{identity: rand.Text(), topics: map[string]*topic{}, purged: map[string]time.Time{}}
+}
 
 type backend struct {
 	identity string
 
-	mu     sync.Mutex // guards the topics and all that they hold
+	mu     sync.Mutex // guards the rest, and all that the topics hold
 	topics map[string]*topic
+	purged map[string]time.Time // by topic, whether or not it exists
 }
 
 // topic returns a topic after distributing what has come due, so that each group

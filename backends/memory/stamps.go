@@ -20,7 +20,6 @@ const (
 type history struct {
 	keys    map[driver.ID]keyStamps // by key, and by the ID of a timer's version
 	pruneAt int
-	purged  time.Time
 }
 
 type keyStamps struct {
@@ -101,7 +100,7 @@ func (b *backend) Import(_ context.Context, topic string, since time.Time, items
 	switch {
 	case time.Since(since) > maxSinceAge:
 		return errors.New("the messages were read too long ago")
-	case since.Before(t.history.purged.Add(purgeMargin)):
+	case since.Before(b.purged[topic].Add(purgeMargin)):
 		return errors.New("the topic has just been purged")
 	case slices.ContainsFunc(items, func(item driver.Item) bool { return item.Group != "" && t.groups[item.Group] == nil }):
 		return driver.ErrNoGroup

@@ -69,7 +69,8 @@ type GroupState struct {
 // Purger is the optional interface for emptying a topic.
 type Purger interface {
 	// Purge withdraws, as Cancel would, every record that was put before the call began, in any state,
-	// and none that is put after it has returned. Groups and their pauses stay. It creates no topic.
+	// and none that is put after it has returned. Groups and their pauses stay. It makes no topic
+	// appear, but a [Mover] remembers it even if the topic has nothing.
 	// To allow for clocks that disagree by a second, it may wait for two.
 	Purge(ctx context.Context, topic string) error
 }
