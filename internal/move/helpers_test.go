@@ -31,6 +31,8 @@ var (
 type world struct {
 	*testing.T
 	a, b *link
+	// onRead, unless nil, is told what the mover is about to write.
+	onRead func([]driver.Item)
 
 	mu     sync.Mutex // guards the rest
 	random *rand.Rand
@@ -117,6 +119,9 @@ func (l *link) SetPaused(ctx context.Context, topic, group string, paused bool) 
 }
 
 func (l *link) Import(ctx context.Context, topic string, since time.Time, items []driver.Item) error {
+	if l.world.onRead != nil {
+		l.world.onRead(items)
+	}
 	if err := l.world.moverStep(); err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/move"
 )
 
@@ -28,13 +29,15 @@ type call struct {
 type model struct {
 	*world
 	programs  [2]*delay.Client // as now deployed
-	consumers [2]func()        // each stops one program's
+	callers   sync.WaitGroup
+	consumers [2]func() // each stops one program's
 
 	mu       sync.Mutex // guards the rest, and programs
 	calls    map[string][]*call
 	starts   map[string][]time.Time // by group, version and attempt
 	finished map[string]int         // by group and version
 	versions int
+	again    map[delay.ID]func() // by version: makes another call on its key
 }
 
 var groups = []string{"live", "paused"}
@@ -103,64 +106,91 @@ func (m *model) deploy(i int, client *delay.Client) {
 	}
 }
 
-// act makes one call on a key, through either program.
-func (m *model) act(key string, build func(body []byte) delay.Message, cancel delay.ID) {
+// key is a timer, a named message or an unnamed one.
+type key struct {
+	name  string
+	id    delay.ID // by which it is cancelled
+	build func(body []byte) delay.Message
+	once  bool      // it is unnamed, and so is published only once
+	until time.Time // a named one takes no calls after this
+}
+
+func (m *model) newKey(name string) key {
+	due := func() time.Time { return time.Now().Add(m.upTo(2 * time.Minute)) }
+	switch m.intN(3) {
+	case 0:
+		return key{name: name, id: delay.TimerID(name), build: func(body []byte) delay.Message { return delay.Timer(name, due(), body) }}
+	case 1:
+		at := due().Add(30 * time.Second).Truncate(time.Second)
+		return key{name: name, id: delay.NamedID(name, at), until: at.Add(-20 * time.Second), build: func(body []byte) delay.Message { return delay.Named(name, at, body) }}
+	}
+	id := delay.At(due(), nil).ID
+	return key{name: name, id: id, once: true, build: func(body []byte) delay.Message { return delay.Message{ID: id, Body: body} }}
+}
+
+// act publishes or cancels a key, through either program.
+func (m *model) act(k key) {
 	c := &call{began: time.Now()}
+	if !k.until.IsZero() && c.began.After(k.until) {
+		return
+	}
 	m.mu.Lock()
 	program := m.programs[m.intN(2)]
-	if m.versions++; build != nil {
-		c.msg = new(build([]byte(strconv.Itoa(m.versions))))
+	if m.versions++; len(m.calls[k.name]) == 0 || !k.once && m.intN(4) > 0 {
+		c.msg = new(k.build([]byte(strconv.Itoa(m.versions))))
+		m.again[c.msg.ID] = func() { m.act(k) }
 	}
-	m.calls[key] = append(m.calls[key], c)
+	m.calls[k.name] = append(m.calls[k.name], c)
 	m.mu.Unlock()
 	if c.msg != nil {
 		assert.NoError(m, program.Publish(m.Context(), topic, *c.msg))
 	} else {
-		assert.NoError(m, program.Cancel(m.Context(), topic, cancel))
+		assert.NoError(m, program.Cancel(m.Context(), topic, k.id))
 	}
 	c.ended = time.Now()
 }
 
-// drive makes calls on keys of one kind until ctx ends. Each key gets a few, some of them two at once, and is then left alone.
-func (m *model) drive(ctx context.Context, driver int) {
+// drive makes calls until ctx ends. Each key gets a few, some of them two at once, and is then left alone.
+func (m *model) drive(ctx context.Context, number int) {
 	for n := 0; ctx.Err() == nil; n++ {
-		key := fmt.Sprint(driver, "-", n)
-		due := func() time.Time { return time.Now().Add(m.upTo(2 * time.Minute)) }
-		build, id := func(body []byte) delay.Message { return delay.Timer(key, due(), body) }, delay.TimerID(key)
-		switch driver % 3 {
-		case 1:
-			at := time.Now().Add(150*time.Second + m.upTo(time.Minute)).Truncate(time.Second) // after its last call
-			build, id = func(body []byte) delay.Message { return delay.Named(key, at, body) }, delay.NamedID(key, at)
-		case 2:
-			id = delay.At(due(), nil).ID
-			m.act(key, func(body []byte) delay.Message { return delay.Message{ID: id, Body: body} }, id)
-			if time.Sleep(m.upTo(20 * time.Second)); m.intN(2) == 0 {
-				m.act(key, nil, id)
-			}
-			continue
-		}
-		for range 1 + m.intN(4) {
+		k := m.newKey(fmt.Sprint(number, "-", n))
+		for range 1 + m.intN(3) {
 			var calls sync.WaitGroup
-			for range 1 + m.intN(4)/3 {
-				if m.intN(5) == 0 {
-					calls.Go(func() { m.act(key, nil, id) })
-				} else {
-					calls.Go(func() { m.act(key, build, id) })
-				}
+			if calls.Go(func() { m.act(k) }); !k.once && m.intN(4) == 0 {
+				calls.Go(func() { m.act(k) })
 			}
 			calls.Wait()
-			time.Sleep(m.upTo(15 * time.Second))
+			if time.Sleep(m.upTo(8 * time.Second)); k.once {
+				break
+			}
+		}
+	}
+}
+
+// race makes calls on some of the keys that the mover has read and is about to write.
+func (m *model) race(items []driver.Item) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, item := range items {
+		if m.intN(4) == 0 {
+			m.callers.Go(m.again[delay.ID(item.ID)])
 		}
 	}
 }
 
 // moveTo takes the steps of a move, with a mover that may be killed a few times.
 func (m *model) moveTo(to, from *link, kills int) {
-	for _, order := range [][2]*link{{from, to}, {to, from}} {
-		for i := range m.programs {
-			m.deploy(i, m.client(m.pair(order[0], order[1])))
-		}
+	for i := range m.programs {
+		m.deploy(i, m.client(m.pair(from, to)))
 	}
+	m.deploy(0, m.client(m.pair(to, from)))
+	if m.intN(2) == 0 {
+		// An impatient operator starts the mover while a program still publishes to the old broker.
+		ctx, stop := context.WithTimeout(m.Context(), 30*time.Second)
+		_, _ = m.pair(to, from).Move(ctx, move.Options{})
+		stop()
+	}
+	m.deploy(1, m.client(m.pair(to, from)))
 	for {
 		steps := -1
 		if kills > 0 {
@@ -170,6 +200,9 @@ func (m *model) moveTo(to, from *link, kills int) {
 		m.moverSteps = steps
 		m.world.mu.Unlock()
 		_, err := m.pair(to, from).Move(m.Context(), move.Options{})
+		m.world.mu.Lock()
+		m.moverSteps = -1
+		m.world.mu.Unlock()
 		if err == nil {
 			break
 		}
@@ -229,7 +262,8 @@ func TestMoveThereAndBackAgreesWithOneBroker(t *testing.T) {
 		seed, kills := rapid.Uint64().Draw(draw, "seed"), rapid.IntRange(0, 2).Draw(draw, "kills")
 		slowest := rapid.SampledFrom([]time.Duration{time.Millisecond, 300 * time.Millisecond, 1500 * time.Millisecond}).Draw(draw, "slowest link")
 		inWorld(t, seed, slowest, func(w *world) {
-			m := &model{world: w, calls: map[string][]*call{}, starts: map[string][]time.Time{}, finished: map[string]int{}}
+			m := &model{world: w, calls: map[string][]*call{}, starts: map[string][]time.Time{}, finished: map[string]int{}, again: map[delay.ID]func(){}}
+			w.onRead = m.race
 			admin := w.client(w.a)
 			for _, group := range groups {
 				require.NoError(w, admin.CreateGroup(w.Context(), topic, group))
@@ -239,15 +273,14 @@ func TestMoveThereAndBackAgreesWithOneBroker(t *testing.T) {
 				m.deploy(i, w.client(w.a))
 			}
 			driving, stop := context.WithCancel(w.Context())
-			var drivers sync.WaitGroup
 			for i := range 6 {
-				drivers.Go(func() { m.drive(driving, i) })
+				m.callers.Go(func() { m.drive(driving, i) })
 			}
 			time.Sleep(time.Minute)
 			m.moveTo(w.b, w.a, kills)
 			m.moveTo(w.a, w.b, kills)
 			stop()
-			drivers.Wait()
+			m.callers.Wait()
 
 			resumed := time.Now()
 			require.NoError(w, admin.Resume(w.Context(), topic, "paused"))
