@@ -9,60 +9,22 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/tally"
 )
 
-// A page of dead letters ends at whichever of these it reaches first.
+// A page of a listing ends at whichever of these it reaches first.
 const (
-	pageLetters = 500
-	pageBytes   = 1 << 20
+	pageRows  = 500
+	pageBytes = 1 << 20
 )
 
 const (
-	countAfter   = "SELECT count(*) FROM anydelay_messages WHERE topic = ? AND id > ?"
-	countBetween = "SELECT count(*) FROM anydelay_messages WHERE topic = ? AND id > ? AND id <= ?"
-	countReady   = "SELECT count(*) FROM anydelay_deliveries INDEXED BY anydelay_deliveries_by_time WHERE grp = ? AND ready_at <= ?"
-	countDead    = "SELECT count(*) FROM anydelay_deliveries INDEXED BY anydelay_deliveries_by_time WHERE grp = ? AND ready_at IS NULL"
-
 	selectDead = `
 		SELECT d.id, ` + deliveryPayload + `, d.failures, d.error, d.failed_at
 		FROM anydelay_deliveries d INDEXED BY anydelay_deliveries_by_time
 		WHERE d.grp = ? AND d.ready_at IS NULL AND d.topic = ? AND d.id > ? ORDER BY d.id`
 
 	deadDelivery = " WHERE topic = ? AND id = ? AND grp = ? AND ready_at IS NULL"
-	redriveDead  = "UPDATE anydelay_deliveries SET ready_at = ?1, retry_at = ?1, failures = NULL, failed_at = NULL, error = NULL" + deadDelivery
+	redriveDead  = "UPDATE anydelay_deliveries SET ready_at = ?1, retry_at = ?1, owner = NULL, failures = NULL, failed_at = NULL, error = NULL" + deadDelivery
 	deleteDead   = "DELETE FROM anydelay_deliveries" + deadDelivery
 )
-
-func (b *backend) Stats(ctx context.Context, topicName string) (stats driver.Stats, err error) {
-	err = b.db.read(ctx, func(c *conn) error {
-		t, err := b.findTopic(c, topicName)
-		count := func(query string, args ...any) int64 {
-			if err == nil {
-				err = ctx.Err()
-			}
-			var found row
-			if err == nil {
-				found, err = c.first(query, args...)
-			}
-			if found == nil {
-				return 0
-			}
-			return found.int(0)
-		}
-		now := b.now()
-		stats = driver.Stats{Scheduled: count(countAfter, t.key, lastID(now))}
-		if len(t.groups) == 0 {
-			stats.Kept = count(countBetween, t.key, []byte{}, lastID(now))
-		}
-		for _, g := range t.groups {
-			stats.Groups = append(stats.Groups, driver.GroupStats{
-				Name: g.name,
-				Due:  count(countBetween, t.key, g.cursor, lastID(now)) + count(countReady, g.key, now.UnixMilli()),
-				Dead: count(countDead, g.key),
-			})
-		}
-		return err
-	})
-	return stats, err
-}
 
 func (b *backend) DeadLetters(ctx context.Context, topicName, groupName string) iter.Seq2[driver.DeadLetter, error] {
 	return func(yield func(driver.DeadLetter, error) bool) {
@@ -100,7 +62,7 @@ func (b *backend) deadPage(ctx context.Context, topicName, groupName string, aft
 				Error:    r.text(3),
 				FailedAt: time.UnixMilli(r.int(4)),
 			})
-			if size += len(r.bytes(1)); size >= pageBytes || len(page) == pageLetters {
+			if size += len(r.bytes(1)); size >= pageBytes || len(page) == pageRows {
 				last = r.bytes(0)
 			}
 		}

@@ -63,15 +63,15 @@ func TestDeadLettersSpanPagesAndBatches(t *testing.T) {
 	b := open(t, tempPath(t), Config{})
 	sub := subscribe(t, b, "topic", "group")
 	for range 2 {
-		put(t, b, "topic", time.Now(), pageLetters+1)
-		settle(t, sub, driver.Outcome{Action: driver.Bury}, fetch(t, sub, pageLetters+1)...)
+		put(t, b, "topic", time.Now(), pageRows+1)
+		settle(t, sub, driver.Outcome{Action: driver.Bury}, fetch(t, sub, pageRows+1)...)
 	}
 	var ids []driver.ID
 	for _, letter := range deadLetters(t, b, "topic", "group") {
 		ids = append(ids, letter.ID)
 	}
 	count, err := b.Discard(t.Context(), "topic", "group", ids)
-	if want := 2 * (pageLetters + 1); len(ids) != want || count != want || err != nil {
+	if want := 2 * (pageRows + 1); len(ids) != want || count != want || err != nil {
 		t.Errorf("listed %d and discarded %d of %d: %v", len(ids), count, want, err)
 	}
 	wantNothingLeft(t, b)

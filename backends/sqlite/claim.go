@@ -45,9 +45,11 @@ type claimBatch struct {
 	damaged row        // stored IDs that are not 16 bytes
 }
 
+// newOwner never returns 0 or 1, for which SQLite would plan its queries again.
+func newOwner() int64 { return 2 + rand.Int64N(math.MaxInt64-2) }
+
 func (s *subscription) claim(ctx context.Context, limit driver.Limit) ([]*driver.Claim, error) {
-	// The owner is never 0 or 1, for which SQLite would plan its queries again.
-	batch := &claimBatch{owner: 2 + rand.Int64N(math.MaxInt64-2), bytesLeft: limit.Bytes}
+	batch := &claimBatch{owner: newOwner(), bytesLeft: limit.Bytes}
 	var checked, expires time.Time
 	err := s.backend.db.write(ctx, func(c *conn) error {
 		checked = time.Now()
@@ -68,10 +70,7 @@ func (s *subscription) claim(ctx context.Context, limit driver.Limit) ([]*driver
 	if err != nil {
 		return nil, err
 	}
-	if len(batch.damaged) > 0 {
-		s.backend.logger.Error("moved messages with damaged IDs to the table anydelay_damaged",
-			"path", s.backend.db.file.path, "topic", s.topic, "count", len(batch.damaged))
-	}
+	s.backend.logDamaged(s.topic, batch.damaged)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -155,12 +154,8 @@ func (batch *claimBatch) add(found row) *receipt {
 
 // store writes the batch to the database, and moves damaged rows aside.
 func (batch *claimBatch) store(c *conn, t topic, g group, expires int64) error {
-	for _, id := range batch.damaged {
-		for _, step := range []string{copyDamaged, deleteMessage, deleteDeliveries} {
-			if err := c.exec(step, t.key, id); err != nil {
-				return err
-			}
-		}
+	if err := t.setAside(c, batch.damaged); err != nil {
+		return err
 	}
 	for _, r := range slices.Concat(batch.ready, batch.expired) {
 		if err := c.exec(claimReady, expires, r.owner, t.key, r.claim.ID[:], g.key); err != nil {
@@ -170,8 +165,32 @@ func (batch *claimBatch) store(c *conn, t topic, g group, expires int64) error {
 	if batch.cursor == nil {
 		return nil
 	}
-	if err := c.exec(claimPastCursor, g.key, expires, batch.owner, t.key, g.cursor, batch.cursor); err != nil {
+	return t.claimUpTo(c, g, batch.cursor, batch.owner, expires)
+}
+
+// claimUpTo moves a group's cursor to an ID, and claims the messages that it passes.
+func (t topic) claimUpTo(c *conn, g group, id []byte, owner, expires int64) error {
+	if err := c.exec(claimPastCursor, g.key, expires, owner, t.key, g.cursor, id); err != nil {
 		return err
 	}
-	return c.exec(moveCursor, batch.cursor, g.key)
+	return c.exec(moveCursor, id, g.key)
+}
+
+// setAside moves the messages with these damaged IDs to anydelay_damaged.
+func (t topic) setAside(c *conn, damaged row) error {
+	for _, id := range damaged {
+		for _, step := range []string{copyDamaged, deleteMessage, deleteDeliveries} {
+			if err := c.exec(step, t.key, id); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (b *backend) logDamaged(topicName string, damaged row) {
+	if len(damaged) > 0 {
+		b.logger.Error("moved messages with damaged IDs to the table anydelay_damaged",
+			"path", b.db.file.path, "topic", topicName, "count", len(damaged))
+	}
 }

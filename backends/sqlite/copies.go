@@ -10,8 +10,8 @@ import (
 // A copy is the payload of a message that only one group may see, and is deleted with that group's
 // delivery. It cannot be in anydelay_messages, where every group whose cursor is behind would take it.
 //
-// A copy begins as a dead letter. Redrive flags it, so that replacing a timer looks only at
-// the flagged ones, however many dead letters the timer has.
+// A copy begins as a dead letter, or as an item of Import. It is flagged as redriven whenever it may be
+// alive, so that replacing a timer looks only at the flagged ones, however many dead letters the timer has.
 const (
 	// deliveryPayload is the payload of the delivery d.
 	deliveryPayload = `coalesce(
@@ -27,6 +27,11 @@ const (
 		INSERT OR REPLACE INTO anydelay_copies (topic, id, grp, timer, payload)
 		SELECT topic, id, grp, ?3, ` + deliveryPayload + ` FROM anydelay_deliveries d WHERE topic = ?1 AND id = ?2`
 
+	deleteUnusedCopies = `
+		DELETE FROM anydelay_copies AS c WHERE topic = ? AND id = ?
+		AND NOT EXISTS (SELECT 1 FROM anydelay_deliveries WHERE topic = c.topic AND id = c.id AND grp = c.grp)`
+
+	copiesBetween  = "SELECT 1 FROM anydelay_copies WHERE topic = ? AND id >= ? AND id <= ?"
 	copiesOfID     = "SELECT id, grp FROM anydelay_copies WHERE topic = ? AND id = ?"
 	copiesOfTimer  = "SELECT id, grp FROM anydelay_copies WHERE topic = ? AND timer = ?"
 	redrivenCopies = copiesOfTimer + " AND redriven = 1"
@@ -59,6 +64,19 @@ func (t topic) withdrawCopies(c *conn, timer, id []byte) error {
 		return err
 	}
 	return t.deleteCopies(c, redrivenCopies, timer)
+}
+
+// replaceCopies deletes the copies with the IDs of records that are stored for all groups.
+// That is usually one query, since a copy's ID is due and a new record's is not.
+func (t topic) replaceCopies(c *conn, sorted []*driver.Record) error {
+	if !t.hasCopies || len(sorted) == 0 {
+		return nil
+	}
+	found, err := c.first(copiesBetween, t.key, sorted[0].ID[:], sorted[len(sorted)-1].ID[:])
+	for i := 0; found != nil && err == nil && i < len(sorted); i++ {
+		err = t.deleteCopies(c, copiesOfID, sorted[i].ID[:])
+	}
+	return err
 }
 
 // deleteCopies deletes the copies that a query finds for a key, and their deliveries.

@@ -172,7 +172,16 @@ func TestQueriesUseIndexes(t *testing.T) {
 		"deleteUnlessDead": deleteUnlessDead, "deleteCopy": deleteCopy, "flagCopy": flagCopy, "copyForDeliveries": copyForDeliveries,
 		"copiesOfID": copiesOfID, "copiesOfTimer": copiesOfTimer, "redrivenCopies": redrivenCopies, "unflagDeadCopies": unflagDeadCopies,
 		"deletePause": deletePause, "selectReservation": selectReservation, "selectStarts": selectStarts, "deleteStarts": deleteStarts,
+		"countRetries": countRetries, "countConsumers": countConsumers, "deleteConsumer": deleteConsumer, "selectTopics": selectTopics,
+		"listScheduled": listScheduled, "listMessage": listMessage, "listDeliveries": listDeliveries,
+		"listDeliveriesOfID": listDeliveriesOfID, "listSoonestRetries": listSoonestRetries,
+		"selectFurther": selectFurther, "deleteFurther": deleteFurther, "copiesBetween": copiesBetween, "deleteUnusedCopies": deleteUnusedCopies,
+		"selectHistory": selectHistory, "selectStamps": selectStamps[1], "selectExpiredStamps": selectExpiredStamps, "deleteStamps": deleteStamps,
+		"selectMessage": selectMessage, "selectShared": selectShared, "selectDeliveries": selectDeliveries, "countDeliveries": countDeliveries,
+		"claimForExport": claimForExport, "restoreOwned": restoreOwned, "deleteExported": deleteExported, "releaseUpTo": releaseUpTo,
 	}
+	// A page must seek to where the last one ended.
+	seeks := map[string]string{"listDeliveries": "(id,grp)>(?,?)", "selectDeliveries": "(id,grp)>(?,?)", "listSoonestRetries": "(retry_at,id)>(?,?)"}
 	// Each search narrows by an ID, a time or a group, not by the topic alone.
 	for name, query := range queries {
 		plan := b.db.file.writer.query("EXPLAIN QUERY PLAN "+query, slices.Repeat([]any{int64(2)}, 10)...)
@@ -183,7 +192,7 @@ func TestQueriesUseIndexes(t *testing.T) {
 		check(t, plan.close())
 		text := strings.Join(steps, "; ")
 		wholeTopic := strings.Contains(text, "(topic=?)") && name != "selectTopic" && name != "deleteUnusedTopic"
-		if !strings.Contains(text, "SEARCH") || wholeTopic || regexp.MustCompile("SCAN|TEMP B-TREE|AUTOMATIC").MatchString(text) {
+		if !strings.Contains(text, "SEARCH") || !strings.Contains(text, seeks[name]) || wholeTopic || regexp.MustCompile("SCAN|TEMP B-TREE|AUTOMATIC").MatchString(text) {
 			t.Errorf("%s: %s", name, text)
 		}
 	}

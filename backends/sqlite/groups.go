@@ -28,25 +28,49 @@ const (
 )
 
 func (b *backend) Subscribe(ctx context.Context, topicName, groupName string) (driver.Subscription, error) {
-	if err := b.CreateGroup(ctx, topicName, groupName); err != nil {
+	s := &subscription{backend: b, topic: topicName, group: groupName, number: newOwner(), held: map[driver.ID]*receipt{}}
+	err := b.db.writeDurably(ctx, func(c *conn) error {
+		if err := b.ensureGroup(c, topicName, groupName); err != nil {
+			return err
+		}
+		return s.markSeen(c)
+	})
+	if err != nil {
 		return nil, err
 	}
-	return &subscription{backend: b, topic: topicName, group: groupName, held: map[driver.ID]*receipt{}}, nil
+	b.consumers.add(s)
+	return s, nil
 }
 
 func (b *backend) CreateGroup(ctx context.Context, topicName, groupName string) error {
-	return b.db.writeDurably(ctx, func(c *conn) error {
-		t, err := b.ensureTopic(c, topicName)
-		if err != nil || slices.ContainsFunc(t.groups, func(g group) bool { return g.name == groupName }) {
-			return err
+	return b.db.writeDurably(ctx, func(c *conn) error { return b.ensureGroup(c, topicName, groupName) })
+}
+
+func (b *backend) ensureGroup(c *conn, topicName, groupName string) error {
+	t, err := b.ensureTopic(c, topicName)
+	if err != nil || slices.ContainsFunc(t.groups, func(g group) bool { return g.name == groupName }) {
+		return err
+	}
+	// A first group gets all that was kept, and a later one no history.
+	if len(t.groups) > 0 {
+		return c.exec(insertGroup, t.key, groupName, lastID(b.now()))
+	}
+	if err := c.exec(insertGroup, t.key, groupName, make([]byte, len(driver.ID{}))); err != nil {
+		return err
+	}
+	return b.claimExported(c, topicName, groupName)
+}
+
+func (b *backend) Groups(ctx context.Context, topicName string) (paused map[string]bool, err error) {
+	err = b.db.read(ctx, func(c *conn) error {
+		t, err := b.findTopic(c, topicName)
+		paused = map[string]bool{}
+		for _, g := range t.groups {
+			paused[g.name] = g.paused
 		}
-		// A first group gets all that was kept, and a later one no history.
-		cursor := make([]byte, len(driver.ID{}))
-		if len(t.groups) > 0 {
-			cursor = lastID(b.now())
-		}
-		return c.exec(insertGroup, t.key, groupName, cursor)
+		return err
 	})
+	return paused, err
 }
 
 // DeleteGroup removes the group's row last, so that after a crash its remaining
@@ -114,9 +138,13 @@ func (t topic) deleteGroupRows(c *conn, g group) error {
 	if deleted, err := c.change(deleteUnusedTopic, t.key); deleted == 0 {
 		return err
 	}
-	// The first release leaves rows in these tables when it deletes a message or a group.
+	return deleteAddedRows(c, t.key)
+}
+
+// deleteAddedRows is for a topic that is deleted. The first release leaves such rows when it deletes a message or a group.
+func deleteAddedRows(c *conn, topicKey int64) error {
 	for _, table := range addedTables {
-		if err := c.exec("DELETE FROM "+table+" WHERE topic = ?", t.key); err != nil {
+		if err := c.exec("DELETE FROM "+table+" WHERE topic = ?", topicKey); err != nil {
 			return err
 		}
 	}

@@ -173,7 +173,7 @@ func countRows(t fataler, b *backend, from string, args ...any) (count int64) {
 
 func wantNothingLeft(t fataler, b *backend) {
 	t.Helper()
-	for _, table := range []string{"anydelay_messages", "anydelay_deliveries", "anydelay_timers", "anydelay_copies"} {
+	for _, table := range []string{"anydelay_messages", "anydelay_deliveries", "anydelay_timers", "anydelay_copies", "anydelay_versions", "anydelay_exports"} {
 		if count := countRows(t, b, table); count != 0 {
 			t.Fatalf("%d rows are left in %s", count, table)
 		}

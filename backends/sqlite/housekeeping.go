@@ -33,11 +33,17 @@ var removals = []string{
 	batchRemoval("anydelay_messages", "rowid"),
 	batchRemoval("anydelay_timers", "topic, timer"),
 	batchRemoval("anydelay_copies", "rowid"),
+	batchRemoval("anydelay_versions", "topic, timer, id"),
+	"DELETE FROM anydelay_exports" + inNamespace,
 	"DELETE FROM anydelay_pauses" + inNamespace,
 	"DELETE FROM anydelay_rates" + inNamespace,
 	"DELETE FROM anydelay_starts" + inNamespace,
 	"DELETE FROM anydelay_damaged" + inNamespace,
 	"DELETE FROM anydelay_topics WHERE namespace = ?",
+	fmt.Sprintf(`DELETE FROM anydelay_stamps WHERE (history, id) IN (
+		SELECT history, id FROM anydelay_histories JOIN anydelay_stamps USING (history) WHERE namespace = ? LIMIT %d)`, deleteBatchSize),
+	"DELETE FROM anydelay_histories WHERE namespace = ?",
+	"DELETE FROM anydelay_consumers WHERE namespace = ?",
 }
 
 func batchRemoval(table, key string) string {

@@ -13,6 +13,7 @@ func TestRemoveNamespace(t *testing.T) {
 	b, neighbour := open(t, path, Config{}), open(t, path, Config{Namespace: "neighbour"})
 	for _, each := range []*backend{b, neighbour} {
 		useEverything(t, each, "topic")
+		check(t, each.Apply(t.Context(), "topic", driver.Change{Stamp: stampNow(), Cancel: []driver.ID{newID(time.Now())}}))
 	}
 	put(t, b, "other", time.Now().Add(time.Hour), deleteBatchSize+1)
 
@@ -22,6 +23,7 @@ func TestRemoveNamespace(t *testing.T) {
 			t.Errorf("%s has %d rows, want just the neighbour's", table, all)
 		}
 	}
+	wantRowsInEach(t, b, []string{"anydelay_stamps", "anydelay_histories", "anydelay_consumers"}, 1)
 }
 
 func TestPingNoticesANewerFormat(t *testing.T) {

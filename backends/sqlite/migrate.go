@@ -16,6 +16,8 @@ type migration struct {
 var migrations = []migration{
 	{"timers", timerSchema},
 	{"group state", groupStateSchema},
+	{"listing", listingSchema},
+	{"moving", moveSchema},
 }
 
 // Applied migrations are recorded apart from anydelay_format, since a higher version

@@ -92,11 +92,13 @@ func TestBackendFollowsModel(t *testing.T) {
 			"fetch": m.fetch, "fetch more": m.fetch, "renew": m.renew,
 			"settle": m.settle, "settle more": m.settle, "redrive or discard": m.changeDead,
 			"set timers": m.setTimers, "cancel a timer": m.cancelTimer, "fail a timer": m.failTimer, "pause": m.pause,
-			"take over": m.takeOver,
-			"":          m.compareStored,
+			"take over": m.takeOver, "purge": m.purge, "list": m.compareWaiting, "fail to export": m.failToExport,
+			"": m.compareStored,
 		})
 		m.compareStats(t)
 		m.compareDead(t)
+		m.compareWaiting(t)
+		m.compareExported(t)
 	})
 }
 
@@ -234,6 +236,25 @@ func (m *model) cancel(t *rapid.T) {
 		}
 	}
 	check(t, m.b.Cancel(t.Context(), modelTopic, ids))
+}
+
+func (m *model) purge(t *rapid.T) {
+	if rapid.IntRange(0, 3).Draw(t, "rarely") != 3 {
+		t.Skip("the other actions need messages")
+	}
+	clear(m.pending)
+	for _, g := range m.groups {
+		clear(g.copies)
+	}
+	check(t, m.b.Purge(t.Context(), modelTopic))
+}
+
+// failToExport must change nothing that the other actions can see.
+func (m *model) failToExport(t *rapid.T) {
+	_, err := m.b.Export(t.Context(), []string{modelTopic}, false, func(context.Context, driver.Batch) error { return errNotTaken })
+	if err != nil && !errors.Is(err, errNotTaken) {
+		t.Fatalf("%v", err)
+	}
 }
 
 func (m *model) subscribe(t *rapid.T) {
@@ -486,6 +507,8 @@ func (m *model) compareStats(t *rapid.T) {
 				stats.Dead++
 			} else if c.free(now) && !c.start(id).After(now) {
 				stats.Due++
+			} else if c.retryAt.After(now) {
+				stats.Retrying++
 			}
 		}
 		want.Groups = append(want.Groups, stats)
@@ -495,4 +518,60 @@ func (m *model) compareStats(t *rapid.T) {
 	if diff := cmp.Diff(want, got, cmpopts.SortSlices(func(a, b driver.GroupStats) bool { return a.Name < b.Name })); diff != "" {
 		t.Fatalf("Stats (-want +got):\n%s", diff)
 	}
+}
+
+func (c *modelCopy) item(id driver.ID, group string) driver.Item {
+	item := driver.Item{Pending: driver.Pending{
+		Record: driver.Record{ID: id, Payload: c.payload}, At: c.start(id), Group: group, Failures: c.failures, Error: c.lastError, Note: []byte(c.note),
+	}}
+	if c.dead {
+		item.FailedAt, item.Note = fixtureTime, nil
+	}
+	return item
+}
+
+func (m *model) compareWaiting(t *rapid.T) {
+	var all []driver.Pending
+	now := m.clock.now()
+	for id, data := range m.pending {
+		if id.Due().After(now) {
+			all = append(all, forAll(driver.Record{ID: id, Payload: data}).Pending)
+		}
+	}
+	for name, g := range m.groups {
+		for id, c := range g.copies {
+			if !c.dead && c.retryAt.After(now) {
+				all = append(all, c.item(id, name).Pending)
+			}
+		}
+	}
+	wantSame(t, "the listing", describePending(all), describePending(waiting(t, m.b, modelTopic, driver.Query{})))
+
+	soonest := waiting(t, m.b, modelTopic, driver.Query{Soonest: 2})
+	wantSame(t, "the soonest", describePending(soonestOf(all, 2)), describePending(soonestOf(soonest, 2)))
+
+	for _, id := range append(someOf(t, m.allIDs()), payload.TimerID("x")) {
+		want := slices.DeleteFunc(slices.Clone(all), func(p driver.Pending) bool { return p.ID != id && payload.TimerOf(p.Payload) != id })
+		wantSame(t, "a lookup", describePending(want), describePending(waiting(t, m.b, modelTopic, driver.Query{ID: id})))
+	}
+}
+
+// compareExported empties the topic, once all is due and every lease has ended.
+func (m *model) compareExported(t *rapid.T) {
+	m.clock.advance(time.Minute)
+	m.comeDue()
+	var want []driver.Item
+	for id, data := range m.pending {
+		want = append(want, forAll(driver.Record{ID: id, Payload: data}))
+	}
+	for name, g := range m.groups {
+		for id, c := range g.copies {
+			want = append(want, c.item(id, name))
+		}
+	}
+	got, left := exportAll(t, m.b, modelTopic, nil)
+	if wantSame(t, "the export", describeItems(want), describeItems(got)); left != 0 {
+		t.Fatalf("%d are left", left)
+	}
+	wantNothingLeft(t, m.b)
 }

@@ -4,24 +4,14 @@ import (
 	"bytes"
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
 )
 
-// insertSizes are the numbers of rows for which an insert is kept prepared.
-var insertSizes = []int{64, 8, 1}
-
-// insertMessages has a statement for each of insertSizes. OR FAIL spares SQLite
-// a journal for undoing the statement alone.
-var insertMessages = func() (statements []string) {
-	for _, size := range insertSizes {
-		statements = append(statements, "INSERT OR FAIL INTO anydelay_messages (topic, id, payload) VALUES (?1, ?, ?)"+
-			strings.Repeat(", (?1, ?, ?)", size-1)+" ON CONFLICT (topic, id) DO UPDATE SET payload = excluded.payload")
-	}
-	return statements
-}()
+// OR FAIL spares SQLite a journal for undoing the statement alone.
+var upsertMessages = newBulk("INSERT OR FAIL INTO anydelay_messages (topic, id, payload) VALUES ", "(?1, ?, ?)",
+	" ON CONFLICT (topic, id) DO UPDATE SET payload = excluded.payload")
 
 const (
 	// Replacing a delivery takes it from its owner, whose outcome then changes nothing.
@@ -35,10 +25,8 @@ func (b *backend) Put(ctx context.Context, topicName string, records []driver.Re
 	if len(records) == 0 {
 		return nil
 	}
-	// In ID order, messages that come due together share pages. The sort is
-	// stable, so that the later of two with one ID wins.
 	sorted := withoutReplaced(records)
-	slices.SortStableFunc(sorted, func(a, b *driver.Record) int { return bytes.Compare(a.ID[:], b.ID[:]) })
+	sortRecords(sorted)
 
 	if err := b.db.checkRoom(ctx, records); err != nil {
 		return err
@@ -52,7 +40,10 @@ func (b *backend) Put(ctx context.Context, topicName string, records []driver.Re
 		if err != nil {
 			return err
 		}
-		if err := t.store(c, toInsert); err != nil {
+		if err := t.replaceCopies(c, toInsert); err != nil {
+			return err
+		}
+		if err := t.store(c, upsertMessages, toInsert); err != nil {
 			return err
 		}
 		return t.deliverBehindCursors(c, sorted, b.now())
@@ -68,20 +59,15 @@ func (b *backend) Put(ctx context.Context, topicName string, records []driver.Re
 	return nil
 }
 
-func (t topic) store(c *conn, records []*driver.Record) error {
-	args := make([]any, 0, 1+2*min(len(records), insertSizes[0]))
-	for i, size := range insertSizes {
-		for ; len(records) >= size; records = records[size:] {
-			args = append(args[:0], t.key)
-			for _, record := range records[:size] {
-				args = append(args, record.ID[:], record.Payload)
-			}
-			if err := c.exec(insertMessages[i], args...); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+func compareIDs(a, b driver.ID) int { return bytes.Compare(a[:], b[:]) }
+
+// sortRecords puts messages that come due together on the same pages. It is stable, so that the later of two with one ID wins.
+func sortRecords(records []*driver.Record) {
+	slices.SortStableFunc(records, func(a, b *driver.Record) int { return bytes.Compare(a.ID[:], b.ID[:]) })
+}
+
+func (t topic) store(c *conn, insert bulk, records []*driver.Record) error {
+	return insert.exec(c, t.key, len(records), func(args []any, i int) []any { return append(args, records[i].ID[:], records[i].Payload) })
 }
 
 // deliverBehindCursors gives each group a delivery for the records behind its cursor.
@@ -145,6 +131,11 @@ func (t topic) withdraw(c *conn, id []byte, timer driver.ID) error {
 	if err := c.exec(deleteMessage, t.key, id); err != nil {
 		return err
 	}
+	return t.forgetMessage(c, id, timer)
+}
+
+// forgetMessage deletes the deliveries and the timer's row of a message that has been deleted.
+func (t topic) forgetMessage(c *conn, id []byte, timer driver.ID) error {
 	if t.anyPassed(id) {
 		if err := c.exec(deleteDeliveries, t.key, id); err != nil {
 			return err

@@ -110,11 +110,51 @@ CREATE TABLE anydelay_starts (
 	PRIMARY KEY (topic, grp, consumer)
 ) WITHOUT ROWID`
 
+// listingSchema is described in listing.go and consumers.go. Only retries are in the
+// index, so it costs other messages nothing. Its order is not that of ready_at, which a claim changes.
+const listingSchema = `
+CREATE INDEX anydelay_retries ON anydelay_deliveries (grp, retry_at, id) WHERE retry_at IS NOT NULL AND ready_at IS NOT NULL;
+
+CREATE TABLE anydelay_consumers (
+	namespace  TEXT,
+	topic_name TEXT,
+	group_name TEXT,
+	consumer   INTEGER,
+	seen_at    INTEGER,
+	PRIMARY KEY (namespace, topic_name, group_name, consumer)
+) WITHOUT ROWID`
+
+// moveSchema is described in history.go, timers.go and kept.go.
+const moveSchema = `
+CREATE TABLE anydelay_histories (
+	history    INTEGER PRIMARY KEY AUTOINCREMENT,
+	namespace  TEXT NOT NULL,
+	topic_name TEXT NOT NULL,
+	purged_at  INTEGER NOT NULL DEFAULT 0,
+	UNIQUE (namespace, topic_name)
+);
+INSERT INTO sqlite_sequence VALUES ('anydelay_histories', 1);
+
+CREATE TABLE anydelay_stamps (
+	history   INTEGER,
+	id        BLOB,
+	changed   BLOB,
+	cancelled BLOB,
+	stored    BLOB,
+	saved_at  INTEGER,
+	PRIMARY KEY (history, id)
+) WITHOUT ROWID;
+CREATE INDEX anydelay_stamps_by_time ON anydelay_stamps (saved_at);
+
+CREATE TABLE anydelay_versions (topic INTEGER, timer BLOB, id BLOB, PRIMARY KEY (topic, timer, id)) WITHOUT ROWID;
+
+CREATE TABLE anydelay_exports (topic INTEGER PRIMARY KEY, last_id BLOB, owner INTEGER, expires_at INTEGER)`
+
 var (
 	// groupStateTables have rows that go with their group.
 	groupStateTables = []string{"anydelay_pauses", "anydelay_rates", "anydelay_starts"}
-	// addedTables are those that the first release does not know.
-	addedTables = append([]string{"anydelay_timers", "anydelay_copies"}, groupStateTables...)
+	// addedTables have rows that go with their topic, and the first release does not know them.
+	addedTables = append([]string{"anydelay_timers", "anydelay_copies", "anydelay_versions", "anydelay_exports"}, groupStateTables...)
 )
 
 func createTables(c *conn) error {

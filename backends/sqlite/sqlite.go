@@ -47,6 +47,7 @@ type backend struct {
 	lease     time.Duration
 	logger    *slog.Logger
 	now       func() time.Time
+	consumers consumers
 }
 
 var _ interface {
@@ -57,6 +58,9 @@ var _ interface {
 	driver.StartKeeper
 	driver.Pinger
 	driver.Housekeeper
+	driver.Lister
+	driver.Purger
+	driver.Mover
 } = (*backend)(nil)
 
 // New opens the file at path, and creates it if its folder exists. The path is
@@ -97,6 +101,9 @@ func openURL(ctx context.Context, raw string, logger *slog.Logger) (driver.Backe
 	return New(ctx, path, config)
 }
 
-func (b *backend) Close() error { return b.db.close() }
+func (b *backend) Close() error {
+	b.consumers.close()
+	return b.db.close()
+}
 
 func invalid(err error) error { return fmt.Errorf("%w: %w", driver.ErrInvalid, err) }

@@ -16,6 +16,7 @@ import (
 type subscription struct {
 	backend      *backend
 	topic, group string
+	number       int64 // in anydelay_consumers
 
 	mu   sync.Mutex
 	held map[driver.ID]*receipt // the latest claim on each ID, until it is settled; guarded by mu
@@ -222,6 +223,7 @@ func readyAgain(outcome driver.Outcome) time.Time {
 
 // Close hands back what is unsettled, and syncs so that nothing settled comes again.
 func (s *subscription) Close(ctx context.Context) error {
+	defer s.leave(ctx)
 	s.mu.Lock()
 	unsettled := slices.Collect(maps.Values(s.held))
 	s.mu.Unlock()

@@ -2,6 +2,7 @@ package sqlite
 
 import (
 	"bytes"
+	"errors"
 	"testing"
 	"time"
 
@@ -28,6 +29,11 @@ func useEverything(t testing.TB, b *backend, topic string) {
 	setTimer(t, b, topic, now)
 	settle(t, sub, driver.Outcome{Action: driver.Bury, At: now}, fetch(t, sub, 1)...)
 	setTimer(t, b, topic, now)
+	check(t, b.db.write(t.Context(), func(c *conn) error { // as an interrupted move can leave them
+		found, err := b.findTopic(c, topic)
+		id := newID(now)
+		return errors.Join(err, c.exec(insertFurther, found.key, id[:], id[:]), c.exec(upsertExport, found.key, id[:], newOwner(), int64(0)))
+	}))
 	_, err := b.Reserve(t.Context(), topic, group, driver.Reservation{From: now, Latest: now, Span: time.Second})
 	check(t, err)
 	check(t, b.SaveStarts(t.Context(), topic, group, "consumer", []byte("entry")))
@@ -64,7 +70,7 @@ func TestTimersDeadLettersReachNoOtherGroup(t *testing.T) {
 
 	stats, err := b.Stats(t.Context(), "topic")
 	check(t, err)
-	if stats.Groups[0] != (driver.GroupStats{Name: "ahead", Dead: 2}) || stats.Groups[1] != (driver.GroupStats{Name: "behind", Due: 1}) {
+	if stats.Groups[0] != (driver.GroupStats{Name: "ahead", Dead: 2, Retrying: 1}) || stats.Groups[1] != (driver.GroupStats{Name: "behind", Due: 1}) {
 		t.Errorf("got %+v", stats)
 	}
 	for _, dead := range []driver.Record{replaced, letter} {

@@ -14,8 +14,8 @@ type topic struct {
 	name   string
 	groups []group
 
-	// Without timers or copies, the queries on those tables are skipped.
-	hasTimers, hasCopies bool
+	// Without timers, copies or further versions, the queries on those tables are skipped.
+	hasTimers, hasCopies, hasVersions bool
 }
 
 type group struct {
@@ -29,7 +29,8 @@ const selectTopic = `
 	SELECT t.topic, g.grp, g.name, g.cursor,
 		EXISTS (SELECT 1 FROM anydelay_pauses WHERE topic = t.topic AND grp = g.grp),
 		EXISTS (SELECT 1 FROM anydelay_timers WHERE topic = t.topic),
-		EXISTS (SELECT 1 FROM anydelay_copies WHERE topic = t.topic)
+		EXISTS (SELECT 1 FROM anydelay_copies WHERE topic = t.topic),
+		EXISTS (SELECT 1 FROM anydelay_versions WHERE topic = t.topic)
 	FROM anydelay_topics t LEFT JOIN anydelay_groups g ON g.topic = t.topic
 	WHERE t.namespace = ? AND t.name = ?`
 
@@ -38,7 +39,8 @@ func (b *backend) findTopic(c *conn, name string) (topic, error) {
 	found := c.query(selectTopic, b.namespace, name)
 	for ; found.row != nil; found.next() {
 		r := found.row
-		t.key, t.hasTimers, t.hasCopies = r.int(0), r.int(5) != 0, r.int(6) != 0
+		t.key, t.hasCopies, t.hasVersions = r.int(0), r.int(6) != 0, r.int(7) != 0
+		t.hasTimers = r.int(5) != 0 || t.hasVersions
 		if r[1] != nil {
 			// A damaged cursor starts over. It must not be nil, since NULL would never match an ID.
 			cursor := append([]byte{}, r.bytes(3)...)
@@ -85,12 +87,26 @@ func (t topic) group(name string) (group, error) {
 	return t.groups[i], nil
 }
 
+func (t topic) groupByKey(key int64) (group, bool) {
+	for _, g := range t.groups {
+		if g.key == key {
+			return g, true
+		}
+	}
+	return group{}, false
+}
+
 // passed reports whether the cursor has passed the ID. If so, the group is owed it only through a delivery.
 func (g group) passed(id []byte) bool { return bytes.Compare(id, g.cursor) <= 0 }
 
 // anyPassed reports whether a message can have deliveries.
 func (t topic) anyPassed(id []byte) bool {
 	return slices.ContainsFunc(t.groups, func(g group) bool { return g.passed(id) })
+}
+
+// allPassed reports whether a message is owed only through its deliveries.
+func (t topic) allPassed(id []byte) bool {
+	return !slices.ContainsFunc(t.groups, func(g group) bool { return !g.passed(id) })
 }
 
 const deleteUnowed = `
@@ -105,10 +121,8 @@ func (t topic) cleanUp(c *conn, g group, id []byte, timer driver.ID) error {
 			return err
 		}
 	}
-	for _, other := range t.groups {
-		if !other.passed(id) {
-			return nil
-		}
+	if !t.allPassed(id) {
+		return nil
 	}
 	if deleted, err := c.change(deleteUnowed, t.key, id); deleted == 0 {
 		return err

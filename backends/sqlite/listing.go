@@ -1,0 +1,219 @@
+package sqlite
+
+import (
+	"bytes"
+	"context"
+	"iter"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/anydelay/anydelay/delay/driver"
+)
+
+// What waits is each message whose ID is not yet due, and each delivery whose retry_at is ahead.
+// In these queries ?1 is the topic, ?2 is 1 if payloads are wanted, and ?3 is now, as an ID or a time.
+const (
+	listMessages  = "SELECT id, CASE WHEN ?2 THEN payload END FROM anydelay_messages WHERE topic = ?1"
+	listScheduled = listMessages + " AND id > ?3 ORDER BY id"
+	listMessage   = listMessages + " AND id = ?3"
+
+	isRetry     = "d.retry_at > ?3 AND d.ready_at IS NOT NULL"
+	listRetries = `
+		SELECT d.id, CASE WHEN ?2 AND ` + isRetry + ` THEN ` + deliveryPayload + ` END,
+			d.grp, CASE WHEN ` + isRetry + ` THEN d.retry_at END, d.failures, d.error, d.failed_at
+		FROM anydelay_deliveries d`
+
+	// listDeliveries goes by the primary key, so that a retry that is put off again cannot come twice.
+	// It also returns what is no retry, with no time, so that a page is bounded by the rows that it reads.
+	listDeliveries     = listRetries + " WHERE d.topic = ?1 AND (d.id, d.grp) > (?4, ?5) ORDER BY d.id, d.grp"
+	listDeliveriesOfID = listRetries + " WHERE d.topic = ?1 AND d.id = ?4"
+	listSoonestRetries = listRetries + ` INDEXED BY anydelay_retries
+		WHERE d.grp = ?4 AND d.topic = ?1 AND (d.retry_at, d.id) > (?5, ?6) AND d.retry_at IS NOT NULL AND d.ready_at IS NOT NULL
+		ORDER BY d.retry_at, d.id`
+
+	selectTopics = "SELECT name FROM anydelay_topics WHERE namespace = ? AND NOT " + isPurged
+)
+
+func (b *backend) Topics(ctx context.Context) (names []string, err error) {
+	err = b.db.read(ctx, func(c *conn) error {
+		names = nil
+		found := c.query(selectTopics, b.namespace)
+		for ; found.row != nil; found.next() {
+			names = append(names, found.row.text(0))
+		}
+		return found.close()
+	})
+	return names, err
+}
+
+// listing is one call of Waiting. It has no transaction open while it yields.
+type listing struct {
+	backend  *backend
+	topic    string
+	payloads int64 // 1 or 0
+}
+
+// pageQuery starts a query after the last row of the previous page, which is nil at first.
+type pageQuery func(c *conn, t topic, now time.Time, last row) *rows
+
+func (b *backend) Waiting(ctx context.Context, topicName string, q driver.Query) iter.Seq2[driver.Pending, error] {
+	l := listing{backend: b, topic: topicName, payloads: 1}
+	if q.NoPayloads {
+		l.payloads = 0
+	}
+	return func(yield func(driver.Pending, error) bool) {
+		more := true
+		visit := func(p driver.Pending) bool {
+			more = yield(p, nil)
+			return more
+		}
+		var err error
+		limit := math.MaxInt
+		// Retries come first, so that a message that fails meanwhile is not listed in both states.
+		switch {
+		case q.ID != driver.ID{}:
+			err, limit = l.lookUp(ctx, q.ID, visit), 0
+		case q.Soonest > 0:
+			err, limit = l.soonestRetries(ctx, q.Soonest, visit), q.Soonest
+		default:
+			_, err = l.scan(ctx, limit, l.deliveries, visit)
+		}
+		if more && err == nil {
+			_, err = l.scan(ctx, limit, l.scheduled, visit)
+		}
+		if err != nil {
+			yield(driver.Pending{}, err)
+		}
+	}
+}
+
+func (l listing) scheduled(c *conn, t topic, now time.Time, last row) *rows {
+	after := lastID(now)
+	if last != nil && bytes.Compare(last.bytes(0), after) > 0 {
+		after = last.bytes(0)
+	}
+	return c.query(listScheduled, t.key, l.payloads, after)
+}
+
+func (l listing) deliveries(c *conn, t topic, now time.Time, last row) *rows {
+	if last == nil {
+		return c.query(listDeliveries, t.key, l.payloads, now.UnixMilli(), []byte{0}, int64(-1))
+	}
+	return c.query(listDeliveries, t.key, l.payloads, now.UnixMilli(), last[0], last[2])
+}
+
+// soonestRetries visits that many of each group.
+func (l listing) soonestRetries(ctx context.Context, limit int, visit func(driver.Pending) bool) error {
+	groups, err := l.backend.Groups(ctx, l.topic)
+	if err != nil {
+		return err
+	}
+	for name := range groups {
+		query := func(c *conn, t topic, now time.Time, last row) *rows {
+			g, _ := t.group(name) // no row has the key of a missing group
+			at, id := now.UnixMilli()+1, []byte{0}
+			if last != nil && last.int(3) >= at {
+				at, id = last.int(3), last.bytes(0)
+			}
+			return c.query(listSoonestRetries, t.key, l.payloads, now.UnixMilli(), g.key, at, id)
+		}
+		seen := map[driver.ID]bool{} // between pages, a retry can run and be put off again
+		more, err := l.scan(ctx, limit, query, func(p driver.Pending) bool {
+			repeat := seen[p.ID]
+			seen[p.ID] = true
+			return repeat || visit(p)
+		})
+		if !more {
+			return err
+		}
+	}
+	return nil
+}
+
+// scan visits up to limit records, a page to a transaction. It reports false if visit did, or after an error.
+func (l listing) scan(ctx context.Context, limit int, query pageQuery, visit func(driver.Pending) bool) (bool, error) {
+	for after := row(nil); limit > 0; {
+		var page []driver.Pending
+		var last row
+		err := l.backend.db.read(ctx, func(c *conn) error {
+			page, last = nil, nil
+			t, err := l.backend.findTopic(c, l.topic)
+			if err != nil {
+				return err
+			}
+			found := query(c, t, l.backend.now(), after)
+			for count, size := 1, 0; found.row != nil; found.next() {
+				page = t.appendPending(page, found.row)
+				if size += len(found.row.bytes(1)); size >= pageBytes || count == pageRows || len(page) == limit {
+					last = slices.Clone(found.row)
+					break
+				}
+				count++
+			}
+			return found.close()
+		})
+		if err != nil || !visitAll(page, visit) {
+			return false, err
+		}
+		if after, limit = last, limit-len(page); after == nil {
+			break
+		}
+	}
+	return true, nil
+}
+
+// lookUp visits what waits with that ID, or as a version of that timer.
+func (l listing) lookUp(ctx context.Context, wanted driver.ID, visit func(driver.Pending) bool) error {
+	var page []driver.Pending
+	err := l.backend.db.read(ctx, func(c *conn) error {
+		page = nil
+		t, err := l.backend.findTopic(c, l.topic)
+		ids, now := []driver.ID{wanted}, l.backend.now()
+		if err == nil && wanted.IsTimer() {
+			ids, err = t.versions(c, wanted, redrivenCopies)
+		}
+		read := func(query string, args ...any) error {
+			found := c.query(query, args...)
+			for ; found.row != nil; found.next() {
+				page = t.appendPending(page, found.row)
+			}
+			return found.close()
+		}
+		for _, id := range ids {
+			if err == nil && id.Due().After(now) {
+				err = read(listMessage, t.key, l.payloads, id[:])
+			}
+			if err == nil {
+				err = read(listDeliveriesOfID, t.key, l.payloads, now.UnixMilli(), id[:])
+			}
+		}
+		return err
+	})
+	if err == nil {
+		visitAll(page, visit)
+	}
+	return err
+}
+
+func visitAll(page []driver.Pending, visit func(driver.Pending) bool) bool {
+	return !slices.ContainsFunc(page, func(p driver.Pending) bool { return !visit(p) })
+}
+
+// appendPending adds a row of a listing's query, unless it is no retry or its ID is damaged.
+func (t topic) appendPending(page []driver.Pending, r row) []driver.Pending {
+	id, intact := r.id()
+	p := driver.Pending{Record: driver.Record{ID: id, Payload: r.bytes(1)}, At: id.Due()}
+	if isDelivery := len(r) > 2; isDelivery {
+		g, exists := t.groupByKey(r.int(2))
+		if !exists || r[3] == nil {
+			return page
+		}
+		p.Group, p.At, p.Failures, p.Error = g.name, time.UnixMilli(r.int(3)), int(max(r.int(4), 0)), r.text(5)
+		p.Note, _ = r.attemptState(6)
+	}
+	if !intact {
+		return page
+	}
+	return append(page, p)
+}
