@@ -67,6 +67,9 @@ func (b *Backend) Subscribe(ctx context.Context, topic, name string) (driver.Sub
 // Stats implements [driver.Backend].
 func (b *Backend) Stats(ctx context.Context, topic string) (driver.Stats, error) {
 	stats, err := b.transport.Stats(ctx, topic)
+	for i := range stats.Groups {
+		stats.Groups[i].Retrying = -1 // retries share the levels with all else
+	}
 	if err != nil || b.config.HoldsLetters || len(stats.Groups) == 0 {
 		return stats, err
 	}

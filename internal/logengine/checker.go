@@ -169,7 +169,7 @@ func (c checker) dropWithdrawn(ctx context.Context, topic string, tasks []*check
 	for i, task := range tasks {
 		records[i] = &task.Record
 	}
-	withdrawn, checked, err := c.readers.borrow(topic).WithdrawnTimers(ctx, records, fetchMarksAge)
+	withdrawn, checked, err := withdrawals{topic, c.readers.borrow(topic), c.backend.pauses}.ofTimers(ctx, records, fetchMarksAge)
 	if err != nil {
 		if c.ctx.Err() == nil {
 			c.log.Warn("long timers go on unchecked; if that lasts for days, replaced or cancelled ones may be delivered", "topic", topic, "error", err)

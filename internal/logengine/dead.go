@@ -8,7 +8,6 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
-	"github.com/anydelay/anydelay/internal/logengine/marks"
 	"github.com/anydelay/anydelay/internal/shared/tally"
 )
 
@@ -26,14 +25,14 @@ const (
 
 // browse passes on the letters that stand.
 func (b *Backend) browse(ctx context.Context, topic, name string, g Group, selection Selection, prune pruning, visit PageVisitor) error {
-	reader, began := marks.NewReader(b.transport, topic, b.config.Keep, b.config.Logger.With("topic", topic, "group", name)), time.Now()
+	withdrawals, began := b.ownWithdrawals(topic), time.Now()
 	return g.Browse(ctx, selection, func(ctx context.Context, page []Letter, remove func([]Letter) error) (bool, error) {
 		records := make([]*envelope.Record, len(page))
 		for i := range page {
 			records[i] = &page[i].Record
 			records[i].FindTimer()
 		}
-		withdrawn, err := reader.WithdrawnLetters(ctx, records, time.Since(began))
+		withdrawn, err := withdrawals.ofLetters(ctx, records, began)
 		if err != nil {
 			return false, err
 		}
@@ -61,13 +60,18 @@ func (b *Backend) countDeadLetters(ctx context.Context, topic string, counts []d
 	groups, err := b.transport.Groups(ctx, topic)
 	for i := range counts {
 		if counted := &counts[i]; err == nil && groups[counted.Name] != nil {
-			err = b.browse(ctx, topic, counted.Name, groups[counted.Name], Selection{}, noPruning, func(_ context.Context, page []Letter, _ func([]Letter) error) (bool, error) {
-				counted.Dead += int64(len(page))
-				return true, nil
-			})
+			counted.Dead, err = b.countLetters(ctx, topic, counted.Name, groups[counted.Name], noPruning)
 		}
 	}
 	return err
+}
+
+func (b *Backend) countLetters(ctx context.Context, topic, name string, g Group, prune pruning) (count int64, err error) {
+	err = b.browse(ctx, topic, name, g, Selection{}, prune, func(_ context.Context, page []Letter, _ func([]Letter) error) (bool, error) {
+		count += int64(len(page))
+		return true, nil
+	})
+	return count, err
 }
 
 // DeadLetters implements [driver.Backend].

@@ -15,6 +15,9 @@ var _ interface {
 	driver.RateKeeper
 	driver.StartKeeper
 	driver.Pinger
+	driver.Lister
+	driver.Purger
+	driver.Mover
 } = (*Backend)(nil)
 
 // CreateGroup implements [driver.GroupCreator].

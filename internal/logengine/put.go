@@ -33,7 +33,7 @@ func Await(ctx context.Context, w Write) error {
 func (b *Backend) Put(ctx context.Context, topic string, records []driver.Record) error {
 	p := put{backend: b, topic: topic, stamped: envelope.New(topic, records)}
 	var err error
-	if p.writes, err = p.publish(ctx, p.stamped); err != nil {
+	if p.writes, err = b.publish(ctx, topic, p.stamped); err != nil {
 		return err
 	}
 	if err = p.finish(ctx, 0, len(records)); err == nil || !slices.ContainsFunc(p.writes, mayBeStored) {
@@ -48,18 +48,7 @@ func (b *Backend) Put(ctx context.Context, topic string, records []driver.Record
 
 // Cancel implements [driver.Backend].
 func (b *Backend) Cancel(ctx context.Context, topic string, ids []driver.ID) error {
-	var own, timers []driver.ID
-	for _, id := range ids {
-		if id.IsTimer() {
-			timers = append(timers, id)
-		} else {
-			own = append(own, id)
-		}
-	}
-	if err := marks.Cancel(ctx, b.transport.Marks(topic), own); err != nil || len(timers) == 0 {
-		return err
-	}
-	return marks.CancelTimers(ctx, b.transport, topic, timers)
+	return marks.CancelKeys(ctx, b.transport, topic, ids, envelope.NewStamp())
 }
 
 func mayBeStored(w Write) bool { return w != nil && !w.Failed() }
@@ -73,9 +62,10 @@ type put struct {
 	last    map[driver.ID]int // the last index in the batch of each timer, and of each other ID
 }
 
-func (p put) publish(ctx context.Context, records []envelope.Record) ([]Write, error) {
-	return p.backend.timers.sendChecked(ctx, records, "", time.Now(), func(ctx context.Context, records []envelope.Record) ([]Write, error) {
-		return p.backend.transport.Publish(ctx, p.topic, records)
+// publish is the [send] for all of a topic's groups.
+func (b *Backend) publish(ctx context.Context, topic string, records []envelope.Record) ([]Write, error) {
+	return b.timers.sendChecked(ctx, records, "", time.Now(), func(ctx context.Context, records []envelope.Record) ([]Write, error) {
+		return b.transport.Publish(ctx, topic, records)
 	})
 }
 
@@ -91,7 +81,7 @@ func (p put) resume(ctx context.Context, from, to int) error {
 		}
 	}
 	if len(again) > 0 {
-		writes, err := p.publish(ctx, again)
+		writes, err := p.backend.publish(ctx, p.topic, again)
 		if err != nil {
 			return err
 		}
@@ -121,9 +111,13 @@ func (p put) finish(ctx context.Context, from, to int) error {
 	if first != nil {
 		return first
 	}
-	logs, stored := p.backend.transport, p.stamped[from:to]
-	if err := marks.Stored(ctx, logs.Marks(p.topic), stored); err != nil {
+	return p.backend.markStored(ctx, p.topic, p.stamped[from:to])
+}
+
+// markStored withdraws what the records replace, once the broker has them.
+func (b *Backend) markStored(ctx context.Context, topic string, stored []envelope.Record) error {
+	if err := marks.Stored(ctx, b.transport.Marks(topic), stored); err != nil {
 		return err
 	}
-	return marks.StoredTimers(ctx, logs, p.topic, stored)
+	return marks.StoredTimers(ctx, b.transport, topic, stored)
 }

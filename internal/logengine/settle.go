@@ -111,7 +111,7 @@ func (s *subscription) dropWithdrawnTimers(ctx context.Context, outcomes []drive
 			standing = append(standing, outcome)
 		}
 	}
-	withdrawn, _, err := s.marks.WithdrawnRecords(ctx, records, 0)
+	withdrawn, _, err := s.withdrawals.ofRecords(ctx, records, 0)
 	for i := range withdrawn {
 		if r := receiptOf(dying[i].Claim); withdrawn[i] {
 			r.replacement, r.snooze = FinishedWrite{}, nil

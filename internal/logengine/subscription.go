@@ -7,7 +7,6 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
-	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
 
 // fetchMarksAge is how old a reading of the marks may be to serve a Fetch.
@@ -17,7 +16,7 @@ type subscription struct {
 	topic        string
 	timers       *timers
 	receiver     Receiver
-	marks        *marks.Reader
+	withdrawals  withdrawals
 	releaseMarks func()
 	repeats      repeats
 }
@@ -40,7 +39,7 @@ func receiptOf(claim *driver.Claim) *receipt { return claim.Receipt.(*receipt) }
 func (b *Backend) newSubscription(topic string, receiver Receiver) *subscription {
 	b.CheckTimers()
 	reader, release := b.readers.Acquire(topic)
-	return &subscription{topic: topic, timers: b.timers, receiver: receiver, marks: reader, releaseMarks: release}
+	return &subscription{topic: topic, timers: b.timers, receiver: receiver, withdrawals: withdrawals{topic, reader, b.pauses}, releaseMarks: release}
 }
 
 // Fetch drops what is withdrawn or repeated. If the marks cannot be read it leaves
@@ -56,7 +55,7 @@ func (s *subscription) Fetch(ctx context.Context, limit driver.Limit) ([]*driver
 	for _, d := range deliveries {
 		d.Record().FindTimer()
 	}
-	withdrawn, checked, err := s.marks.WithdrawnRecords(ctx, recordsOf(deliveries), fetchMarksAge)
+	withdrawn, checked, err := s.withdrawals.ofRecords(ctx, recordsOf(deliveries), fetchMarksAge)
 	var dropped []Delivery
 	standing := make([]Delivery, 0, len(deliveries))
 	for i, d := range deliveries {
@@ -96,7 +95,7 @@ func (s *subscription) Renew(ctx context.Context, claims []*driver.Claim) ([]dri
 	var withdrawn []bool
 	if anyHeld() { // the loss of claims is reported even while the broker is away
 		var err error
-		if withdrawn, _, err = s.marks.WithdrawnRecords(ctx, recordsOf(deliveries), 0); err != nil && anyHeld() {
+		if withdrawn, _, err = s.withdrawals.ofRecords(ctx, recordsOf(deliveries), 0); err != nil && anyHeld() {
 			return nil, err
 		}
 	}

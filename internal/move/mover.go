@@ -115,6 +115,8 @@ func (m *mover) run(ctx context.Context) error {
 			return nil
 		case ctx.Err() != nil:
 			return fmt.Errorf("%w: %w", ErrUnfinished, context.Cause(ctx))
+		case empty:
+			pause = 0 // or a short retry could come round again between the two
 		case errors.Is(err, errTooSoon):
 			pause = time.Until(m.began.Add(changeWindow))
 		case errors.Is(err, driver.ErrRefused), errors.Is(err, driver.ErrInvalid):

@@ -127,14 +127,11 @@ func change(apply func(driver.Stamp) error) error {
 }
 
 // Purge implements [driver.Purger]. The new broker refuses what a mover has read around the time of
-// its purge. If the old broker's took longer than that covers, the new one is purged again.
+// its purge. If the two took longer than that covers, the new one is purged again.
 func (p *Pair) Purge(ctx context.Context, topic string) error {
-	var ended [2]time.Time
-	err := p.onBoth(func(i int, b *broker) error {
-		defer func() { ended[i] = time.Now() }()
-		return b.Purge(ctx, topic)
-	})
-	if err == nil && ended[1].Sub(ended[0]) > maxChangeTime {
+	began := time.Now()
+	err := p.onBoth(func(_ int, b *broker) error { return b.Purge(ctx, topic) })
+	if err == nil && time.Since(began) > maxChangeTime {
 		return p.to.explain(p.to.Purge(ctx, topic))
 	}
 	return err

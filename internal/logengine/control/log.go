@@ -26,7 +26,8 @@ type Log struct {
 }
 
 var (
-	// PauseLog is kept with the groups themselves, so it exists wherever they do. Only a group's last record matters.
+	// PauseLog is kept with the groups themselves, so it exists wherever they do. Only a key's last record need be kept.
+	// It also has purges, under their topics' names, and the namespace's identity.
 	PauseLog = Log{Name: "paused", format: envelope.Format{Kind: "adh", Version: 1}}
 
 	// A reservation that is not long ends within a minute, and matters for a minute more. The rest allows for clocks.

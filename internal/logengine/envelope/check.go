@@ -33,7 +33,7 @@ func (c Check) Wrap(topic string, at time.Time) Record {
 	if c.Letters {
 		m[lettersTag] = ""
 	}
-	return Record{Copy: c.Record.Copy, Topic: topic, At: time.UnixMilli(at.UnixMilli()), Payload: c.Record.Append(checkFormat.Append(nil, m.Append))}
+	return Record{Copy: c.Record.Copy, Topic: topic, At: wholeMilliseconds(at), Payload: c.Record.Append(checkFormat.Append(nil, m.Append))}
 }
 
 // Unwrap returns the check that a record carries. Its errors are those of [Decode].

@@ -15,6 +15,7 @@ const (
 	noteTag     fields.Tag = 4
 	redrivenTag fields.Tag = 6
 	snoozedTag  fields.Tag = 8
+	importedTag fields.Tag = 10
 )
 
 // details is what a record that is not dead keeps in its error text, since an envelope cannot take
@@ -25,10 +26,12 @@ type details struct {
 	redriven int64
 	// snoozed is the stamp of a timer's retry that has a note, or zero: see [Record.Snooze].
 	snoozed Stamp
+	// imported says that a timer came from another broker.
+	imported bool
 }
 
 func (d details) text() string {
-	if d.note == "" && d.redriven == 0 && !strings.HasPrefix(d.lastError, detailsPrefix) {
+	if d.note == "" && d.redriven == 0 && !d.imported && !strings.HasPrefix(d.lastError, detailsPrefix) {
 		return d.lastError
 	}
 	m := fields.Map{}
@@ -44,6 +47,9 @@ func (d details) text() string {
 	if d.snoozed != (Stamp{}) {
 		m[snoozedTag] = string(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(nil, uint64(d.snoozed.Clock)), d.snoozed.Origin))
 	}
+	if d.imported {
+		m[importedTag] = ""
+	}
 	return string(m.Append([]byte(detailsPrefix)))
 }
 
@@ -54,6 +60,7 @@ func readDetails(text string) details {
 	}
 	m, _, _ := fields.Read([]byte(block)) // the frame's checksum has passed, and a message runs well enough without them
 	d := details{lastError: m[errorTag], note: m[noteTag]}
+	_, d.imported = m[importedTag]
 	if clock := m[redrivenTag]; len(clock) == 8 {
 		d.redriven = int64(binary.BigEndian.Uint64([]byte(clock)))
 	}

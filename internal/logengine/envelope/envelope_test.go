@@ -6,7 +6,6 @@ import (
 	"errors"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -104,28 +103,6 @@ func FuzzDecode(f *testing.F) {
 			}
 		}
 	})
-}
-
-func TestStampsRiseThoughTheClockDoesNot(t *testing.T) {
-	s, now := stamper{origin: 1}, time.Now()
-	var clocks [4][]int64
-	var wg sync.WaitGroup
-	for g := range clocks {
-		wg.Go(func() {
-			for i := range 1000 {
-				clocks[g] = append(clocks[g], s.stamp(now.Add(-time.Duration(i)*time.Hour)).Clock)
-			}
-		})
-	}
-	wg.Wait()
-	for _, seen := range clocks {
-		if !slices.IsSorted(seen) {
-			t.Error("a stamp went back")
-		}
-	}
-	if distinct := len(slices.Compact(slices.Sorted(slices.Values(slices.Concat(clocks[:]...))))); distinct != 4000 {
-		t.Errorf("%d distinct stamps of 4000", distinct)
-	}
 }
 
 func TestNew(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/stamps"
 )
 
 // Copy is one publication of an ID. It has all that is needed to tell whether it is withdrawn.
@@ -35,11 +36,11 @@ type Record struct {
 // New stamps records for publishing, in order, so that the later of two with one ID wins.
 func New(topic string, records []driver.Record) []Record {
 	now := time.Now()
-	published := time.UnixMilli(now.UnixMilli())
+	published := wholeMilliseconds(now)
 	stamped := make([]Record, len(records))
 	for i, record := range records {
 		stamped[i] = Record{
-			Copy:    Copy{ID: record.ID, Stamp: processStamper.stamp(now), Since: published},
+			Copy:    Copy{ID: record.ID, Stamp: stamps.At(now), Since: published},
 			Topic:   topic,
 			At:      later(record.ID.Due(), published),
 			Payload: record.Payload,
@@ -56,12 +57,13 @@ func New(topic string, records []driver.Record) []Record {
 func (r Record) Retry(group string, outcome driver.Outcome) Record {
 	d := details{lastError: outcome.Error, note: string(outcome.Note)}
 	if r.IsTimer() {
-		d.redriven = r.Version().Redriven.Clock
+		before := readDetails(r.Error)
+		d.redriven, d.imported = r.Version().Redriven.Clock, before.imported
 		r = r.CheckedAt(later(r.At, outcome.Claim.Checked))
 		if d.note != "" {
 			// Whatever the clocks say, the mark of the last snooze must not withdraw this one.
 			d.snoozed = NewStamp()
-			d.snoozed.Clock = max(d.snoozed.Clock, readDetails(r.Error).snoozed.Clock+1)
+			d.snoozed.Clock = max(d.snoozed.Clock, before.snoozed.Clock+1)
 		}
 	}
 	r = r.failed(group, outcome)
@@ -93,7 +95,7 @@ func (r Record) failed(group string, outcome driver.Outcome) Record {
 // clocks say, it is due after its last attempt, so that no consumer takes it for a repeat of that.
 // The stamp was made before the letter was checked against the marks.
 func (r Record) Redrive(began Stamp) Record {
-	r.At = later(time.UnixMilli(time.Now().UnixMilli()), r.At.Add(time.Millisecond))
+	r.At = later(wholeMilliseconds(time.Now()), r.At.Add(time.Millisecond))
 	r.Failures, r.Error, r.FailedAt = 0, "", time.Time{}
 	if r.IsTimer() {
 		r = r.CheckedAt(time.Unix(0, began.Clock))
@@ -128,3 +130,5 @@ func later(a, b time.Time) time.Time {
 	}
 	return b
 }
+
+func wholeMilliseconds(t time.Time) time.Time { return time.UnixMilli(t.UnixMilli()) }

@@ -51,14 +51,19 @@ func (r *Record) Snooze() (Copy, bool) {
 	}
 	// No name of a timer begins with that byte, which is not UTF-8. The record's clock is in the key, or a copy
 	// that is replaced by the same version while it runs could withdraw its replacement, and both would go.
-	key := binary.BigEndian.AppendUint64(append([]byte{0xff}, r.ID[:]...), uint64(r.Stamp.Clock))
+	// But a mover that was killed imports one copy twice, under two clocks.
+	clock := r.Stamp.Clock
+	if d.imported {
+		clock = 0
+	}
+	key := binary.BigEndian.AppendUint64(append([]byte{0xff}, r.ID[:]...), uint64(clock))
 	key = binary.BigEndian.AppendUint64(key, uint64(d.redriven))
 	return Copy{payload.HashAsTimerID(append(key, r.Group...)), d.snoozed, r.Version().Since}, true
 }
 
 // CheckedAt returns a timer's record that none of its timer's marks had withdrawn at that time.
 func (r Record) CheckedAt(t time.Time) Record {
-	r.FailedAt = later(r.FailedAt, time.UnixMilli(t.UnixMilli()))
+	r.FailedAt = later(r.FailedAt, wholeMilliseconds(t))
 	return r
 }
 

@@ -116,6 +116,8 @@ func readStart(written, now time.Time) time.Time {
 
 // plan extends the cache to a window. It returns false if a gap must be filled first.
 func (c *tierCache) plan(w window, now time.Time) bool {
+	// A listing's windows lie ahead, in any order. To follow them would be to read the same marks again and again.
+	w = window{written: earlier(w.written, now), due: earlier(w.due, now)}
 	c.recent.include(w)
 	if c.floor.IsZero() || w.due.Before(c.floor) {
 		c.floor = w.due.Add(-skewMargin - max(0, now.Sub(w.due))/4)

@@ -26,16 +26,9 @@ const (
 // IsTimersLabel reports whether a label has [TimersSuffix].
 func IsTimersLabel(label string) bool { return strings.HasSuffix(label, TimersSuffix) }
 
-// CancelTimers withdraws every version of the timers that has been published, dead letters too.
-func CancelTimers(ctx context.Context, logs Labelled, topic string, timers []driver.ID) error {
-	return cancelTimers(ctx, []Appender{logs.Marks(topic + TimersSuffix), logs.Marks(topic + TimerCancelsSuffix)}, timers, envelope.NewStamp())
-}
-
+// cancelTimers withdraws every version with a lower stamp, dead letters too.
 func cancelTimers(ctx context.Context, logs []Appender, timers []driver.ID, stamp envelope.Stamp) error {
-	marks := make([]mark, len(timers))
-	for i, id := range timers {
-		marks[i] = mark{keyOf(id), stamp}
-	}
+	marks := marksOf(timers, stamp)
 	return forEachConcurrently(logs, func(log Appender) error { return appendMarks(ctx, log, TimerTier, marks) })
 }
 
@@ -65,11 +58,19 @@ func StoredSnoozes(ctx context.Context, logs Labelled, topic string, snoozes []e
 	return appendMarks(ctx, logs.Marks(topic+TimersSuffix), TimerTier, marks)
 }
 
-// WithdrawnRecords is [Reader.Withdrawn] for records that are not dead, and also heeds the marks of their timers.
+// WithdrawnRecords is [Reader.Withdrawn] for records that are not dead. It also heeds the marks of their timers, and of their removals.
 func (r *Reader) WithdrawnRecords(ctx context.Context, records []*envelope.Record, maxAge time.Duration) ([]bool, time.Time, error) {
 	now := r.now()
 	asOf := now.Add(-maxAge)
-	return r.ask(ctx, len(records), now, append(r.queriesFor(copiesOf(records), asOf, now), r.timerQueries(records, asOf, now)...))
+	copies, indexes := make([]envelope.Copy, 0, 2*len(records)), make([]int, 0, 2*len(records))
+	for i, record := range records {
+		copies, indexes = append(copies, record.Copy, record.Removal()), append(indexes, i, i)
+	}
+	queries := r.queriesFor(copies, asOf, now)
+	for _, q := range queries {
+		q.indexes = indexes
+	}
+	return r.ask(ctx, len(records), now, append(queries, r.timerQueries(records, asOf, now)...))
 }
 
 // WithdrawnTimers is [Reader.WithdrawnRecords] with the marks of timers alone.

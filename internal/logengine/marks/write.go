@@ -16,6 +16,34 @@ func Cancel(ctx context.Context, log Appender, ids []driver.ID) error {
 	return writer{log, time.Now}.cancel(ctx, ids, envelope.NewStamp())
 }
 
+// CancelKeys is [Cancel] with a given stamp, and takes the IDs of timers too.
+func CancelKeys(ctx context.Context, logs Labelled, topic string, keys []driver.ID, stamp envelope.Stamp) error {
+	own, timers := splitTimers(keys)
+	if err := (writer{logs.Marks(topic), time.Now}).cancel(ctx, own, stamp); err != nil || len(timers) == 0 {
+		return err
+	}
+	return cancelTimers(ctx, []Appender{logs.Marks(topic + TimersSuffix), logs.Marks(topic + TimerCancelsSuffix)}, timers, stamp)
+}
+
+func splitTimers(keys []driver.ID) (own, timers []driver.ID) {
+	for _, key := range keys {
+		if key.IsTimer() {
+			timers = append(timers, key)
+		} else {
+			own = append(own, key)
+		}
+	}
+	return own, timers
+}
+
+func marksOf(ids []driver.ID, stamp envelope.Stamp) []mark {
+	marks := make([]mark, len(ids))
+	for i, id := range ids {
+		marks[i] = mark{keyOf(id), stamp}
+	}
+	return marks
+}
+
 // Stored withdraws the copies that the named ones among these records replace.
 // The records are from [envelope.New], and the broker has acknowledged them all.
 func Stored(ctx context.Context, log Appender, records []envelope.Record) error {
@@ -28,11 +56,7 @@ type writer struct {
 }
 
 func (w writer) cancel(ctx context.Context, ids []driver.ID, stamp envelope.Stamp) error {
-	marks := make([]mark, len(ids))
-	for i, id := range ids {
-		marks[i] = mark{keyOf(id), stamp}
-	}
-	return w.write(ctx, marks, true)
+	return w.write(ctx, marksOf(ids, stamp), true)
 }
 
 func (w writer) stored(ctx context.Context, records []envelope.Record) error {

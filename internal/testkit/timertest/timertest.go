@@ -31,6 +31,7 @@ func Run(t *testing.T, b Broker) {
 	t.Run("LateConsumerHeedsTheMarks", func(t *testing.T) { lateConsumerHeedsTheMarks(n.open(t, n.newTopic())) })
 	for name, test := range map[string]func(*fixture){
 		"ForkedSnoozeBecomesOneAgain":      forkedSnoozeBecomesOneAgain,
+		"TwiceImportedScheduleBecomesOne":  twiceImportedScheduleBecomesOneAgain,
 		"LastCallWins":                     lastCallWins,
 		"DeadLettersOutliveReplacement":    deadLettersOutliveReplacement,
 		"RetryKeepsErrorNoteAndLetter":     retryKeepsErrorNoteAndLetter,
