@@ -16,8 +16,8 @@ const (
 	maxConcurrentTopics = 8
 	// keepingUp is the lateness up to which a group's consumers are left to finish its backlog themselves.
 	keepingUp = 10 * time.Second
-	// backlogWait is the wait for records that are known to be due, which includes a rebalance. quietWait is that for any more.
-	backlogWait, quietWait = 15 * time.Second, 300 * time.Millisecond
+	// backlogWait is the wait for records that were due a moment ago, and quietWait that for any more.
+	backlogWait, quietWait = 3 * time.Second, 300 * time.Millisecond
 )
 
 // exportGroups follows the ladder's part of a pass, and has the topic to itself.

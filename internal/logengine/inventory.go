@@ -57,10 +57,11 @@ type Drainer interface {
 
 	// StartRelay has the client relay until Close, as a consuming one does. What is nearly due, or overdue,
 	// is moved only once it has left the ladder, and a mover may be the only client. It may be called again.
+	// A transport whose Sweep relays need do nothing.
 	StartRelay(ctx context.Context) error
 
 	// JoinFirst is [Group.Join] for a mover, which gets the group's records in preference to
-	// its consumers. Once it is closed they go on as before.
+	// its consumers, from when this returns. Once it is closed they go on as before.
 	JoinFirst(ctx context.Context, g Group) (Receiver, error)
 
 	// Sweep makes one pass over the topics' records that Scan may not see, or that are kept for a first group. With everything,
