@@ -16,7 +16,7 @@ import (
 // Marks with these IDs wait in brokers for up to ten years.
 func TestRemovalIDsStayTheSame(t *testing.T) {
 	removal := sample.Removal()
-	require.Equal(t, "GOLDEN", hex.EncodeToString(removal.ID[:]))
+	require.Equal(t, "01a3185c5002870887b9c4a36152af38", hex.EncodeToString(removal.ID[:]))
 	require.True(t, removal.ID.Named())
 	require.Equal(t, sample.At, removal.ID.Due())
 }
