@@ -9,6 +9,9 @@ import (
 	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
 
+// timersPage keeps a first page near scanBytes even if each record has a whole batch's marks.
+const timersPage = 128
+
 // MarkLog returns a topic's marks.
 func MarkLog(packer *Packer, topic string) marks.Log { return markLog{packer.ns, packer, topic} }
 
@@ -35,7 +38,11 @@ func (l markLog) Read(ctx context.Context, tier int, from marks.Position, visit 
 
 // scan is Read without packs.
 func (l markLog) scan(ctx context.Context, tier int, from marks.Position, visit visitor) (int64, error) {
-	return scanMarks(ctx, l.ns, tier, []any{l.topic}, from, streamPrefetch, only(l.topic, visit))
+	page := streamPrefetch
+	if marks.IsTimersLabel(l.topic) {
+		page = timersPage
+	}
+	return scanMarks(ctx, l.ns, tier, []any{l.topic}, from, page, only(l.topic, visit))
 }
 
 func scanMarks(ctx context.Context, ns *topology.Namespace, tier int, labels []any, from marks.Position, page int, visit labelVisitor) (int64, error) {
