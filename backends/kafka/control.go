@@ -11,7 +11,7 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/concur"
 )
 
-// pauseKeyPrefix begins with a slash, as no topic's name does, so readers of the groups pass over a pause.
+// pauseKeyPrefix begins with a slash, as no topic's name does, so readers of the groups pass over the pause log.
 const pauseKeyPrefix = "/paused/"
 
 // controlSpec returns the topic of a control log, and the prefix of its keys there.
@@ -33,10 +33,12 @@ func (t *transport) controlSpecs() (specs []topicSpec) {
 
 func (t *transport) AppendControl(ctx context.Context, log control.Log, group string, record []byte) error {
 	spec, keyPrefix := t.controlSpec(log)
-	if log != control.PauseLog {
-		if err := t.ensure(ctx, t.controlSpecs()...); err != nil {
-			return err
-		}
+	needed := t.controlSpecs()
+	if log == control.PauseLog {
+		needed = []topicSpec{spec} // a purge or a move may be the namespace's first use
+	}
+	if err := t.ensure(ctx, needed...); err != nil {
+		return err
 	}
 	return t.write(ctx, spec, wire.AllReplicas, wire.Message{Key: []byte(keyPrefix + group), Value: record})
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 )
 
-// A page of dead letters ends at either of these.
-const maxPageLetters, maxPageBytes = 1000, 1 << 20
+// A page of records or dead letters ends at either of these.
+const maxPageRecords, maxPageBytes = 1000, 1 << 20
 
 // deadKey is an ID and then random bytes. Each dead letter needs a key of its own. Otherwise
 // a redrive's tombstone could remove the letter of the same message, which has failed again.
@@ -72,7 +72,7 @@ func (g *topicGroup) Browse(ctx context.Context, selection logengine.Selection, 
 	add := func(record envelope.Record) (more bool) {
 		record.Payload = bytes.Clone(record.Payload) // or each could keep a whole fetch in memory
 		page, pageBytes = append(page, logengine.Letter{Record: record, Receipt: keys[record.ID]}), pageBytes+len(record.Payload)
-		return len(page) < maxPageLetters && pageBytes < maxPageBytes || flush()
+		return len(page) < maxPageRecords && pageBytes < maxPageBytes || flush()
 	}
 	if selection.Contents {
 		_, err = g.transport.cluster.Scan(ctx, wire.Partition{Topic: g.transport.names.dead(g.groupRecord)}, first, last+1, func(r wire.Record) bool {

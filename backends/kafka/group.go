@@ -52,7 +52,7 @@ func (g *topicGroup) ID() string { return string(g.key()) }
 // Declare commits no offsets: the group's first consumer seeks to the time in its record.
 func (g *topicGroup) Declare(ctx context.Context) error { return g.transport.ensureTopic(ctx, g.topic) }
 
-func (g *topicGroup) Address() string { return g.name + "/" + g.incarnation }
+func (g *topicGroup) Address() string { return g.address() }
 
 func (g *topicGroup) Send(ctx context.Context, records []envelope.Record) ([]logengine.Write, error) {
 	return g.transport.sendRecords(ctx, records, wire.AllReplicas), nil

@@ -16,7 +16,7 @@ import (
 )
 
 // The groups topic has a key TOPIC/GROUP/INCARNATION for each group, and a key
-// TOPIC// for the last deletion of one. Each value is one time.
+// TOPIC// for the last deletion of one, or purge of what was kept. Each value is one time.
 var groupFormat = envelope.Format{Kind: "adg", Version: 1}
 
 // groupRecord is a group from its creation to its deletion.
@@ -30,6 +30,19 @@ type groupRecord struct {
 }
 
 func (g groupRecord) key() []byte { return []byte(g.topic + "/" + g.name + "/" + g.incarnation) }
+
+func (g groupRecord) address() string { return g.name + "/" + g.incarnation }
+
+// selector returns a test of whether a record of the ready topic is the group's.
+func (g groupRecord) selector() func(*envelope.Record) bool {
+	address := g.address()
+	return func(r *envelope.Record) bool {
+		return r.Group == address || r.Group == "" && r.At.UnixMilli() > g.after
+	}
+}
+
+// seekTime is the timestamp from which the group reads a partition where it has no commit, or 0 for the start.
+func (g groupRecord) seekTime() int64 { return max(0, g.after-seekMargin.Milliseconds()) }
 
 func (g groupRecord) message() wire.Message {
 	return wire.Message{Key: g.key(), Value: groupFormat.Append(nil, func(b []byte) []byte { return binary.BigEndian.AppendUint64(b, uint64(g.after)) })}
@@ -52,7 +65,7 @@ type groupList struct {
 	groups []groupRecord
 	// duplicates are from consumers that lost a race to create a group.
 	duplicates []groupRecord
-	// keptAfter is when a group was last deleted: what came due before is not kept for a new one.
+	// keptAfter is when a group was last deleted, or the topic purged while it had none: what came due before is not kept for a new one.
 	keptAfter int64
 }
 
@@ -61,6 +74,11 @@ func (l groupList) find(name string) (groupRecord, bool) {
 		return l.groups[i], true
 	}
 	return groupRecord{}, false
+}
+
+// kept stands for a topic's first group, while it has none.
+func (l groupList) kept(topic string) groupRecord {
+	return groupRecord{topic: topic, after: l.keptAfter}
 }
 
 // scanTopic visits the records of a topic that has one partition, until visit fails. A topic that does not exist is empty.

@@ -50,6 +50,13 @@ func (n names) levelOf(name string) (ladder.Level, bool) {
 	return level, err == nil && n.level(level) == name
 }
 
+// topicOf reports which topic of this namespace a Kafka topic is the ready topic of, if any.
+func (n names) topicOf(name string) (string, bool) {
+	rest, _ := strings.CutPrefix(name, string(n)+".ready.")
+	topic := rest[:max(0, strings.LastIndexByte(rest, '-'))]
+	return topic, n.ready(topic) == name
+}
+
 // marksOf returns the partition that holds one tier of a topic's marks.
 func (n names) marksOf(topic string, tier int) wire.Partition {
 	return wire.Partition{Topic: n.marks(tier), Number: int32(crc32.ChecksumIEEE([]byte(topic)) % markPartitions)}

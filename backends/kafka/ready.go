@@ -59,10 +59,10 @@ type readyPartition struct {
 }
 
 func (p *readyPartition) Process(ctx context.Context, records []wire.Record) (int, error) {
-	address, after := p.receiver.group.Address(), p.receiver.group.after
+	isOurs := p.receiver.group.selector()
 	entries, redeliveredBelow := make([]*entry, 0, len(records)), p.cursor.RedeliveredBelow()
 	taken, err := p.receiver.transport.decodeAll(ctx, p.cursor, records, func(r wire.Record, record *envelope.Record) {
-		if record.Group == address || record.Group == "" && record.At.UnixMilli() > after {
+		if isOurs(record) {
 			record.Payload = bytes.Clone(record.Payload) // or one slow handler would keep a whole fetch in memory
 			entries = append(entries, &entry{*record, p, r.Offset, r.Offset < redeliveredBelow})
 		} else {

@@ -49,16 +49,24 @@ func (g *topicGroup) Join(ctx context.Context) (logengine.Receiver, error) {
 	if !t.config.NoRelay {
 		t.startRelay()
 	}
+	return g.newReceiver(false), nil
+}
+
+// newReceiver starts a consumer or a mover. A mover runs no handler, so its death is no crash of the records that it holds.
+func (g *topicGroup) newReceiver(mover bool) *receiver {
+	t := g.transport
 	logger, consumers := t.logger.With("topic", g.topic, "group", g.name), t.names.consumers(g.groupRecord)
-	r := &receiver{transport: t, group: g, wake: concur.NewSignal()}
-	r.stopWatch = t.groupWatcher.watch(g.groupRecord, logger)
+	r := &receiver{transport: t, group: g, wake: concur.NewSignal(), stopWatch: func() {}}
+	if !mover {
+		r.stopWatch = t.groupWatcher.watch(g.groupRecord, logger)
+	}
 	r.member = t.consumers.Join(group.Config{
-		Group: consumers, Logger: logger, Reads: g.topic, TracksUse: true,
+		Group: consumers, Logger: logger, Reads: g.topic, TracksUse: !mover, Mover: mover,
 		TopicsOffset: time.Second / 2, // by when the relay has listed all topics, which then serves here too
 		Topics:       r.topics, Start: r.startOffsets, Report: r.report, CommitFlag: commitFlag{t, consumers},
 		NewProcessor: func(cursor *group.Cursor) group.Processor { return &readyPartition{receiver: r, cursor: cursor} },
 	})
-	return r, nil
+	return r
 }
 
 // background runs a loop in a goroutine. Stop ends its context, and waits for it.
@@ -104,7 +112,7 @@ func (r *receiver) startOffsets(ctx context.Context, partitions []wire.Partition
 				"topic", g.topic, "group", g.name, "since", since)
 		}
 	}
-	return t.cluster.Offsets(ctx, max(0, g.after-seekMargin.Milliseconds()), partitions...)
+	return t.cluster.Offsets(ctx, g.seekTime(), partitions...)
 }
 
 func (r *receiver) report(err error) {

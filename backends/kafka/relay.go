@@ -22,7 +22,7 @@ import (
 
 const (
 	minSetupBackoff, maxSetupBackoff = 200 * time.Millisecond, 30 * time.Second
-	relayLeaveTimeout                = 5 * time.Second
+	leaveTimeout                     = 5 * time.Second
 	// relaySeniorAfter is longer than a process in a crash loop lives.
 	relaySeniorAfter = 30 * time.Second
 
@@ -142,7 +142,7 @@ func (t *transport) stopRelay() {
 	if t.relay == nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), relayLeaveTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), leaveTimeout)
 	defer cancel()
 	if err := t.relay.member.Close(ctx); err != nil {
 		t.logger.Warn("the relay could not leave its group cleanly; recent messages may come again", "error", err)

@@ -129,7 +129,13 @@ func testPermissions(t *testing.T, s testBroker) {
 	in := newInbox(t)
 	stop := a.consume(a.topic, in.handle)
 	in.awaitOnce(a.publish(delay.After(2500*time.Millisecond, nil))...)
+	a.awaitConsumers(a.ensureGroup(), 1)
 	stop()
+	waiting := a.publish(delay.After(time.Hour, nil))
+	must(t, a.transport.DropDue(t.Context(), a.topic))
+	if !a.scan(a.topic).ids[driver.ID(waiting[0].ID)] {
+		t.Error("a scan misses a message")
+	}
 	wantError(t, a.DeleteGroup(t.Context(), a.topic, "default"), driver.ErrRefused, "grant this user Delete on Kafka group")
 	grant(kafka.ResourceTypeGroup, kafka.ACLOperationTypeDelete)
 	grant(kafka.ResourceTypeTopic, kafka.ACLOperationTypeDelete)
@@ -191,6 +197,8 @@ func testRetention(t *testing.T, s testBroker) {
 	a.publish(series(3, time.Minute, 0)...)
 	a.expire(ready)
 	a.expire(level)
+	must(t, a.scan(a.topic).are())
+	a.wantUnfinished(nil, 0)
 
 	in := newInbox(t)
 	stop := a.consume(a.topic, in.handle)

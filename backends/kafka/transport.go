@@ -28,6 +28,11 @@ func init() {
 	})
 }
 
+var _ interface {
+	logengine.Inventory
+	logengine.Drainer
+} = (*transport)(nil)
+
 // transport is a [logengine.Transport].
 type transport struct {
 	config       Config

@@ -19,11 +19,15 @@ const (
 	protocolVersion = 1
 )
 
+// The last byte of a subscription's user data.
+const juniorRank, seniorRank, moverRank byte = 0, 1, 2
+
 // subscription is what a member tells the group's leader when it joins.
 type subscription struct {
 	sizes map[string]int // how many partitions it has seen of each topic
 	owned []wire.Partition
 	seniority
+	mover bool
 }
 
 // seniority keeps partitions from a process that may be in a crash loop. It is zero for a member that sends none.
@@ -37,12 +41,14 @@ func (o subscription) encode() ([]byte, error) {
 	for _, topic := range s.Topics {
 		s.UserData = binary.BigEndian.AppendUint32(s.UserData, uint32(o.sizes[topic]))
 	}
-	if o.started != 0 {
-		senior := byte(1)
-		if o.junior {
-			senior = 0
+	if o.started != 0 || o.mover {
+		rank := seniorRank
+		if o.mover {
+			rank = moverRank
+		} else if o.junior {
+			rank = juniorRank
 		}
-		s.UserData = append(binary.BigEndian.AppendUint64(s.UserData, uint64(o.started)), senior)
+		s.UserData = append(binary.BigEndian.AppendUint64(s.UserData, uint64(o.started)), rank)
 	}
 	return protocol.Marshal(protocolVersion, s)
 }
@@ -57,7 +63,8 @@ func decodeSubscription(data []byte) (subscription, error) {
 		o.sizes[topic] = int(binary.BigEndian.Uint32(s.UserData[4*i:]))
 	}
 	if rest := s.UserData[min(4*len(s.Topics), len(s.UserData)):]; len(rest) >= 9 {
-		o.seniority = seniority{started: int64(binary.BigEndian.Uint64(rest)), junior: rest[8] == 0}
+		o.seniority = seniority{started: int64(binary.BigEndian.Uint64(rest)), junior: rest[8] == juniorRank}
+		o.mover = rest[8] == moverRank
 	}
 	return o, nil
 }
@@ -88,8 +95,11 @@ func unpack(packed []consumer.TopicPartition) (partitions []wire.Partition) {
 	return partitions
 }
 
-// eligible returns those of the members that may have partitions: the seniors, or else the oldest.
+// eligible returns those of the members that may have partitions: the movers, or else the seniors, or else the oldest.
 func eligible(members []string, subscriptions map[string]subscription) []string {
+	if movers := slices.DeleteFunc(slices.Clone(members), func(member string) bool { return !subscriptions[member].mover }); len(movers) > 0 {
+		return movers
+	}
 	seniors := slices.DeleteFunc(slices.Clone(members), func(member string) bool { return subscriptions[member].junior })
 	if len(seniors) > 0 || len(members) == 0 {
 		return seniors

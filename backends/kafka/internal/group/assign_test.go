@@ -15,7 +15,7 @@ import (
 func round(t *rapid.T, sizes map[string]int, owned map[string][]wire.Partition) (moved int) {
 	subscriptions, owners := map[string]subscription{}, map[wire.Partition]string{}
 	for member, partitions := range owned {
-		encoded, err := subscription{sizes: sizes, owned: partitions}.encode()
+		encoded, err := subscription{sizes: sizes, owned: partitions, mover: member == "mover"}.encode()
 		if err == nil {
 			subscriptions[member], err = decodeSubscription(encoded)
 		}
@@ -74,6 +74,26 @@ func TestTwoRoundsCursorOutEveryTopicEvenly(t *testing.T) {
 					t.Fatalf("%d partitions of %s are shared as %v", size, topic, counts)
 				}
 			}
+		}
+	})
+}
+
+func TestAMoverGetsEveryPartitionAndGivesThemBack(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		size := rapid.IntRange(1, 9).Draw(t, "partitions")
+		sizes, owned := map[string]int{"ready": size}, map[string][]wire.Partition{}
+		for _, name := range rapid.SliceOfN(rapid.StringMatching("[a-z]"), 1, 5).Draw(t, "consumers") {
+			owned[name] = nil
+		}
+		round(t, sizes, owned)
+		owned["mover"] = nil
+		round(t, sizes, owned)
+		if round(t, sizes, owned); len(owned["mover"]) != size {
+			t.Fatalf("after two rounds the members have %v", owned)
+		}
+		delete(owned, "mover")
+		if round(t, sizes, owned); len(slices.Concat(slices.Collect(maps.Values(owned))...)) != size {
+			t.Fatalf("after the mover has left the members have %v", owned)
 		}
 	})
 }

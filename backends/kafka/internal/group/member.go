@@ -37,6 +37,8 @@ type Config struct {
 	Takeover *Takeover
 	// TracksUse makes [Cursor.RedeliveredBelow] tell what a dead member may have held.
 	TracksUse bool
+	// Mover gives the member the others' partitions for as long as it stays. [CountMembers] leaves it out.
+	Mover bool
 
 	// Topics lists what the group reads. It is called every few seconds, from one goroutine.
 	Topics func(context.Context) ([]*wire.Topic, error)
@@ -150,6 +152,9 @@ func (m *Member) Close(ctx context.Context) error {
 	}
 	return err
 }
+
+// HasPartitions reports whether the member has a cursor.
+func (m *Member) HasPartitions() bool { return len(m.allCursors()) > 0 }
 
 // SetPaused stops or resumes fetching from all partitions. The member keeps them meanwhile.
 func (m *Member) SetPaused(paused bool) {

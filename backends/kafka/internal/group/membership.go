@@ -48,7 +48,7 @@ func (m *Member) serveGeneration(ctx context.Context) error {
 		return err
 	}
 	rank, comesOfAge := m.seniority()
-	assigned, err := m.join(ctx, subscription{sizes: sizes, seniority: rank})
+	assigned, err := m.join(ctx, subscription{sizes: sizes, seniority: rank, mover: m.config.Mover})
 	m.handleResult(err, alwaysCurrent)
 	if err != nil {
 		return err
@@ -114,7 +114,11 @@ func (m *Member) join(ctx context.Context, s subscription) ([]wire.Partition, er
 	if err != nil {
 		return nil, err
 	}
-	joined, err := m.coordinator.Join(ctx, &joingroup.Request{
+	var suffix string
+	if s.mover {
+		suffix = moverSuffix
+	}
+	joined, err := m.coordinator.Join(ctx, suffix, &joingroup.Request{
 		SessionTimeoutMS: int32(sessionTimeout.Milliseconds()), RebalanceTimeoutMS: int32(rebalanceTimeout.Milliseconds()),
 		MemberID: member, ProtocolType: protocolType, Protocols: []joingroup.RequestProtocol{{Name: protocolName, Metadata: metadata}},
 	})

@@ -37,9 +37,15 @@ func (p *Progress) add(from, to int64) {
 	p.spans = slices.Replace(p.spans, first, end, span{from, to})
 }
 
-func (p *Progress) has(offset int64) bool {
-	i := sort.Search(len(p.spans), func(i int) bool { return p.spans[i].to > offset })
-	return offset < p.Offset || i < len(p.spans) && p.spans[i].from <= offset
+func (p *Progress) has(offset int64) bool { return p.NextUnsettled(offset) != offset }
+
+// NextUnsettled returns the first offset from one on that is not settled.
+func (p *Progress) NextUnsettled(from int64) int64 {
+	from = max(from, p.Offset)
+	if i := sort.Search(len(p.spans), func(i int) bool { return p.spans[i].to > from }); i < len(p.spans) && p.spans[i].from <= from {
+		return p.spans[i].to
+	}
+	return from
 }
 
 // Unsettled counts the offsets from start up to end that are not settled.

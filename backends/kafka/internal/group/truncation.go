@@ -64,21 +64,11 @@ func (m *Member) rewind(ctx context.Context, c *Cursor, upTo int64, cause error)
 	if err != nil {
 		return err
 	}
-	candidates := c.progress.snapshot().history.before(upTo + 1)
-	intact := sort.Search(len(candidates), func(i int) bool {
-		if err != nil {
-			return true
-		}
-		failure := m.cluster.Verify(ctx, c.Partition, &candidates[i])
-		if !errors.Is(failure, wire.ErrTruncated) {
-			err = failure
-		}
-		return failure != nil
-	})
+	intact, err := c.progress.snapshot().history.before(upTo+1).intact(ctx, m.cluster, c.Partition)
 	if err != nil {
 		return err
 	}
-	from := max(start, candidates[:intact].end())
+	from := max(start, intact.end())
 
 	m.mu.Lock()
 	progress, owned := c.progress.snapshot(), c.Owned()
@@ -96,6 +86,21 @@ func (m *Member) rewind(ctx context.Context, c *Cursor, upTo int64, cause error)
 			"partition", c.String(), "offset", from, "read_to", end, "unhandled", unhandled, "error", cause)
 	}
 	return nil
+}
+
+// intact returns the anchors whose records a partition still has.
+func (h history) intact(ctx context.Context, cluster *wire.Cluster, p wire.Partition) (_ history, err error) {
+	count := sort.Search(len(h), func(i int) bool {
+		if err != nil {
+			return true
+		}
+		failure := cluster.Verify(ctx, p, &h[i])
+		if !errors.Is(failure, wire.ErrTruncated) {
+			err = failure
+		}
+		return failure != nil
+	})
+	return h[:count], err
 }
 
 func (m *Member) auditLoop(ctx context.Context) {

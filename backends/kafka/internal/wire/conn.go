@@ -97,6 +97,12 @@ func (c *conn) roundTrip(ctx context.Context, request protocol.Message) (protoco
 	return response, err
 }
 
+// suffixedRequest is sent with a suffix to the client ID.
+type suffixedRequest struct {
+	protocol.Message
+	suffix string
+}
+
 func (c *conn) exchange(request protocol.Message) (protocol.Message, error) {
 	version, err := c.negotiate(request.ApiKey())
 	if err != nil {
@@ -105,8 +111,12 @@ func (c *conn) exchange(request protocol.Message) (protocol.Message, error) {
 	if batch, ok := request.(*heartbeatBatch); ok {
 		return batch, c.exchangeHeartbeats(batch, version)
 	}
+	clientID := c.clientID
+	if suffixed, ok := request.(suffixedRequest); ok {
+		request, clientID = suffixed.Message, clientID+suffixed.suffix
+	}
 	c.requests++
-	if err := protocol.WriteRequest(c.Conn, version, c.requests, c.clientID, request); err != nil || isOneWay(request) {
+	if err := protocol.WriteRequest(c.Conn, version, c.requests, clientID, request); err != nil || isOneWay(request) {
 		return nil, err
 	}
 

@@ -11,6 +11,7 @@ import (
 	"github.com/segmentio/kafka-go"
 	"github.com/segmentio/kafka-go/protocol"
 	"github.com/segmentio/kafka-go/protocol/deletegroups"
+	"github.com/segmentio/kafka-go/protocol/describegroups"
 	"github.com/segmentio/kafka-go/protocol/findcoordinator"
 	"github.com/segmentio/kafka-go/protocol/heartbeat"
 	"github.com/segmentio/kafka-go/protocol/joingroup"
@@ -80,10 +81,11 @@ func (co *Coordinator) find(ctx context.Context) (string, error) {
 }
 
 // Join waits for a generation to form. With [kafka.MemberIDRequired] it returns a response too.
-func (co *Coordinator) Join(ctx context.Context, request *joingroup.Request) (*joingroup.Response, error) {
+// The member's client ID is the cluster's, followed by the suffix.
+func (co *Coordinator) Join(ctx context.Context, suffix string, request *joingroup.Request) (*joingroup.Response, error) {
 	request.GroupID = co.group
 	wait := time.Duration(request.RebalanceTimeoutMS) * time.Millisecond
-	return callCoordinator(ctx, co, "Read", request, wait, func(r *joingroup.Response) int16 { return r.ErrorCode })
+	return callCoordinator(ctx, co, "Read", suffixedRequest{request, suffix}, wait, func(r *joingroup.Response) int16 { return r.ErrorCode })
 }
 
 // Sync returns the member's assignment. The leader gives everyone's.
@@ -114,6 +116,25 @@ func (co *Coordinator) Evict(ctx context.Context, member string) (bool, error) {
 	request := &leavegroup.Request{GroupID: co.group, MemberID: member}
 	_, err := callCoordinator(ctx, co, "Read", request, 0, func(r *leavegroup.Response) int16 { return r.ErrorCode })
 	return err == nil, Ignore(err, kafka.UnknownMemberId)
+}
+
+// ClientIDs returns the client ID of each member. A group that does not exist has none.
+func (co *Coordinator) ClientIDs(ctx context.Context) (ids []string, err error) {
+	response, err := callCoordinator(ctx, co, "Describe", &describegroups.Request{Groups: []string{co.group}}, 0, func(r *describegroups.Response) (code int16) {
+		for _, group := range r.Groups {
+			code = group.ErrorCode
+		}
+		return code
+	})
+	if err != nil {
+		return nil, Ignore(err, kafka.GroupIdNotFound)
+	}
+	for _, group := range response.Groups {
+		for _, member := range group.Members {
+			ids = append(ids, member.ClientID)
+		}
+	}
+	return ids, nil
 }
 
 // Delete removes the group and its offsets. One that does not exist is no error.

@@ -34,6 +34,7 @@ var versions = map[protocol.ApiKey]versionRange{
 	protocol.LeaveGroup:       {0, 0}, // likewise
 	protocol.OffsetCommit:     {2, 4}, // the last that lets offsets outlive offsets.retention.minutes
 	protocol.OffsetFetch:      {3, 5},
+	protocol.DescribeGroups:   {0, 4},
 	protocol.DeleteGroups:     {0, 1},
 }
 
