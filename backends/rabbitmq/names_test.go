@@ -29,6 +29,7 @@ func (n names) direct() string                   { return n.of("direct") }
 func (n names) format() string                   { return n.of("format") }
 func (n names) group(topic, group string) string { return n.of("group", topic, group) }
 func (n names) groups() string                   { return n.of("groups") }
+func (n names) index(tier int) string            { return n.of("index", strconv.Itoa(tier)) }
 func (n names) kept(topic string) string         { return n.of("kept", topic) }
 func (n names) level(level ladder.Level) string  { return n.of("level", level.String()) }
 func (n names) marks(tier int) string            { return n.of("marks", strconv.Itoa(tier)) }

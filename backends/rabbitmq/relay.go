@@ -44,7 +44,8 @@ func (t *transport) startRelay() *relay.Relay {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.relay == nil {
-		t.relay = relay.Start(t.sender, t.readGroupList)
+		t.roll.Start()
+		t.relay = relay.Start(t.sender, t.readGroupList, t.roll)
 	}
 	return t.relay
 }

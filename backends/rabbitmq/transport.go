@@ -9,13 +9,17 @@ import (
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/consume"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/index"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/relay"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/rollcall"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/control"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/logengine/marks"
+	"github.com/anydelay/anydelay/internal/shared/limits"
+	"github.com/anydelay/anydelay/internal/shared/ratelog"
 )
 
 // transport is a [logengine.Transport].
@@ -23,6 +27,9 @@ type transport struct {
 	ns      *topology.Namespace
 	sender  *relay.Sender
 	packer  *consume.Packer
+	index   *index.Writer
+	roll    *rollcall.Roll
+	log     *ratelog.Logger
 	noRelay bool
 
 	mu    sync.Mutex
@@ -56,7 +63,10 @@ func newTransport(ctx context.Context, c Config) (*transport, error) {
 	if ns.Plugin {
 		c.Logger.Warn("mode=plugin keeps waiting messages on one node, and can lose them if the broker crashes or restarts; mode=ttl does not")
 	}
-	return &transport{ns: ns, sender: relay.NewSender(ns), packer: consume.NewPacker(ns), noRelay: c.NoRelay}, nil
+	return &transport{
+		ns: ns, sender: relay.NewSender(ns), packer: consume.NewPacker(ns), index: index.NewWriter(ns), roll: rollcall.NewRoll(ns),
+		log: ratelog.New(ns.Logger, time.Minute), noRelay: c.NoRelay,
+	}, nil
 }
 
 func (t *transport) Publish(ctx context.Context, topic string, records []envelope.Record) ([]logengine.Write, error) {
@@ -64,8 +74,20 @@ func (t *transport) Publish(ctx context.Context, topic string, records []envelop
 	if err != nil {
 		return nil, err
 	}
-	return t.sender.Publish(ctx, conn, topic, records)
+	return t.send(ctx, conn, topic, records)
 }
+
+// send starts records on their way to a routing key, and into the index.
+func (t *transport) send(ctx context.Context, conn *amqpconn.Conn, key string, records []envelope.Record) ([]logengine.Write, error) {
+	writes, err := t.sender.Publish(ctx, conn, key, records)
+	if err != nil {
+		return nil, err
+	}
+	return t.index.Append(conn, key, records, writes), nil
+}
+
+// DisableIndex is for benchmarks that measure what the index costs.
+func (t *transport) DisableIndex() { t.index.Suspend(limits.Delay) }
 
 func (t *transport) Marks(topic string) marks.Log { return consume.MarkLog(t.packer, topic) }
 
@@ -110,6 +132,9 @@ func (t *transport) AddGroup(ctx context.Context, topic, name string, since time
 	if err != nil {
 		return err
 	}
+	if err := t.ns.ListTopic(ctx, conn, topic); err != nil {
+		return err
+	}
 	if existed, err := t.ns.HasGroupQueue(ctx, conn, topology.Group{Topic: topic, Name: name}); err != nil {
 		return err
 	} else if existed {
@@ -147,6 +172,7 @@ func (t *transport) Describe(ctx context.Context) (driver.Description, error) {
 
 func (t *transport) RemoveNamespace(ctx context.Context, used driver.Usage) error {
 	t.stopRelay()
+	t.roll.Stop()
 	t.sender.Close()
 	t.packer.Stop()
 	return t.ns.Remove(ctx, used)
@@ -154,6 +180,7 @@ func (t *transport) RemoveNamespace(ctx context.Context, used driver.Usage) erro
 
 func (t *transport) Close() error {
 	t.stopRelay()
+	t.roll.Stop()
 	t.sender.Close()
 	t.packer.Stop()
 	t.ns.Client.Close()
@@ -194,6 +221,14 @@ func (g *group) Send(ctx context.Context, records []envelope.Record) ([]logengin
 		return nil, err
 	}
 	g.queueEnsured.Store(true)
+	return g.transport.send(ctx, conn, g.RoutingKey(), records)
+}
+
+func (g *group) SendAgain(ctx context.Context, records []envelope.Record) ([]logengine.Write, error) {
+	conn, err := g.transport.ns.ConnectForGroup(ctx, g.Group, false)
+	if err != nil {
+		return nil, err
+	}
 	return g.transport.sender.Publish(ctx, conn, g.RoutingKey(), records)
 }
 
@@ -204,9 +239,19 @@ func (g *group) Bury(ctx context.Context, records []envelope.Record) ([]logengin
 // Join also starts the client's relay, once the group has a queue for what that moves.
 func (g *group) Join(ctx context.Context) (logengine.Receiver, error) {
 	t := g.transport
-	receiver, err := consume.Join(ctx, t.ns, t, g.Topic, g.Name, g)
+	receiver, err := g.join(ctx, false)
 	if err == nil && !t.noRelay {
 		t.startRelay().AwaitJoined(ctx)
+	}
+	return receiver, err
+}
+
+func (g *group) join(ctx context.Context, mover bool) (logengine.Receiver, error) {
+	t := g.transport
+	t.roll.Start()
+	receiver, err := consume.Join(ctx, t.ns, t, g.Topic, g.Name, g, consume.Options{Roll: t.roll, Mover: mover})
+	if err == nil {
+		t.roll.AwaitJoined(ctx)
 	}
 	return receiver, err
 }

@@ -18,7 +18,7 @@ type Message struct {
 	Headers       amqp.Table
 	Expiration    string
 	Body          []byte
-	// NotMandatory is for the delayed-message plugin, which returns every mandatory message as unroutable.
+	// NotMandatory is for a message that needs no queue, and for the delayed-message plugin, which returns every mandatory one.
 	NotMandatory bool
 }
 

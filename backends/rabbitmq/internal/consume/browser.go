@@ -17,10 +17,8 @@ import (
 )
 
 const (
-	// Pages start small, since an operator often wants the first letter, and grow to what fits in maxPageBytes.
+	// Pages start small, since an operator often wants the first letter, and grow to their limits.
 	firstPageSize = 16
-	maxPageSize   = 1000
-	maxPageBytes  = 8 << 20
 
 	// pageIdleTimeout ends a page that has not filled. Waiting for more letters only saves round trips.
 	pageIdleTimeout = 20 * time.Millisecond
@@ -32,17 +30,23 @@ const (
 	// requeueTimeout bounds the wait for an earlier reader's letters to be requeued.
 	requeueTimeout      = 10 * time.Second
 	requeuePollInterval = 50 * time.Millisecond
-
-	// finishTimeout lets the current page be finished after the context has ended.
-	// A letter that was redriven and not removed would be a duplicate.
-	finishTimeout = time.Second
 )
+
+type browseLimits struct {
+	pageSize, pageBytes int
+	// finishTimeout lets the current page be finished after the context has ended.
+	// A message that was sent on and not removed would be a duplicate.
+	finishTimeout time.Duration
+}
+
+var readingLimits = browseLimits{pageSize: 1000, pageBytes: 8 << 20, finishTimeout: time.Second}
 
 // browser reads a queue, such as one of dead letters. AMQP cannot read a queue without taking its
 // messages, so it leaves each letter unacknowledged, and requeues them all at the end.
 type browser struct {
 	ns      *topology.Namespace
 	queue   string
+	limits  browseLimits
 	ch      *amqpconn.Channel
 	unacked unackedTags         // of ch
 	used    []*amqpconn.Channel // those that have been given letters, which they hold to the end
@@ -50,7 +54,7 @@ type browser struct {
 
 // Browse passes pages of a group's dead letters to visit. It holds a lock, or two operators would each see half of them.
 func Browse(ctx context.Context, ns *topology.Namespace, g topology.Group, visit logengine.PageVisitor) error {
-	br := &browser{ns: ns, queue: ns.Dead(g)}
+	br := &browser{ns: ns, queue: ns.Dead(g), limits: readingLimits}
 	return ns.WithBrowseLock(ctx, br.queue, func(conn *amqpconn.Conn) error {
 		if built, err := conn.HasExchange(ctx, br.queue); !built {
 			return err // the first release declares the queue only for the first letter
@@ -80,7 +84,7 @@ func Browse(ctx context.Context, ns *topology.Namespace, g topology.Group, visit
 
 // Peek visits the bodies of a queue's ready messages, and leaves them in place. The connection must be closed if it fails.
 func Peek(ctx context.Context, ns *topology.Namespace, conn *amqpconn.Conn, queue string, visit func(body []byte) error) error {
-	br := &browser{ns: ns, queue: queue}
+	br := &browser{ns: ns, queue: queue, limits: readingLimits}
 	return br.visitPages(ctx, conn, func(_ context.Context, page []amqp.Delivery) (_ bool, err error) {
 		for i := range page {
 			err = cmp.Or(err, visit(page[i].Body))
@@ -108,7 +112,7 @@ func (br *browser) visitPages(ctx context.Context, conn *amqpconn.Conn, visit fu
 	finishing, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer cancel(nil)
 	defer context.AfterFunc(ctx, func() {
-		concur.Sleep(finishing, finishTimeout)
+		concur.Sleep(finishing, br.limits.finishTimeout)
 		cancel(context.Cause(ctx))
 	})()
 
@@ -131,17 +135,17 @@ func (br *browser) visitPages(ctx context.Context, conn *amqpconn.Conn, visit fu
 		}
 		br.unacked.add(deliveries[len(deliveries)-1].DeliveryTag)
 		more, err = visit(finishing, deliveries)
-		size = nextPageSize(deliveries, size)
+		size = br.limits.nextPageSize(deliveries, size)
 	}
 	return errors.Join(err, br.requeueAll(finishing))
 }
 
-func nextPageSize(page []amqp.Delivery, size int) int {
+func (l browseLimits) nextPageSize(page []amqp.Delivery, size int) int {
 	largest := 1
 	for i := range page {
 		largest = max(largest, len(page[i].Body))
 	}
-	return max(1, min(4*size, maxPageSize, maxPageBytes/largest))
+	return max(1, min(4*size, l.pageSize, l.pageBytes/largest))
 }
 
 // readPage returns no deliveries only if the queue is empty: basic.get goes through the queue's Raft log.

@@ -49,10 +49,10 @@ func (r *receiver) republish(ctx context.Context, early []*delivery) ([]logengin
 	if err := r.ns.RepairLadder(ctx); err != nil {
 		return nil, err
 	}
-	g, records := r.Group(), make([]envelope.Record, len(early))
+	g, records := r.joined.Load().(Group), make([]envelope.Record, len(early))
 	for i, d := range early {
 		records[i] = d.record
 		records[i].Group = g.Address()
 	}
-	return g.Send(ctx, records)
+	return g.SendAgain(ctx, records)
 }

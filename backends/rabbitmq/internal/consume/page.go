@@ -28,8 +28,9 @@ type streamPage struct {
 	from marks.Position
 	size int
 
-	records []labelledRecord
-	end     int64 // the stream reaches at least this offset, and so does a page that is not full
+	records    []labelledRecord
+	end        int64 // the stream reaches at least this offset, and so does a page that is not full
+	endIsExact bool
 }
 
 type labelledRecord struct {
@@ -128,7 +129,7 @@ func (r *pageReader) readPage(ctx context.Context, ch *amqpconn.Channel, p *stre
 	for d := range probe.Deliveries {
 		p.end, probed = offsetOf(&d)+1, probed+1
 	}
-	if endIsExact := probed < p.size; endIsExact && p.from.Time.IsZero() && p.from.Offset > p.end {
+	if p.endIsExact = probed < p.size; p.endIsExact && p.from.Time.IsZero() && p.from.Offset > p.end {
 		return fmt.Errorf("%w: it ends at %d, before %d", marks.ErrGone, p.end, p.from.Offset)
 	}
 	if err := consumer.Cancel(); err != nil {

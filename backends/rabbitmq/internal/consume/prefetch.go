@@ -21,6 +21,11 @@ const (
 	// bufferTimeoutAtRate is the most that they wait after a reservation that the group's rate has put off.
 	// While that rate binds, the next one comes within nextReservationWithin of its end.
 	bufferTimeoutAtRate, nextReservationWithin = 3 * time.Second, 500 * time.Millisecond
+	// bufferTimeoutOfMover is how long a mover may take over a batch.
+	bufferTimeoutOfMover = 10 * time.Second
+
+	// moverFirstMeanBytes keeps a mover's first prefetch small, since it asks for a full batch at once.
+	moverFirstMeanBytes = 64 << 10
 
 	// maxCredit is the most deliveries that a consumer asks for beyond those it has.
 	maxCredit = 4096
@@ -131,7 +136,11 @@ func (s *session) replaceConsumer(q *queueReader, prefetch int) error {
 }
 
 func (s *session) startConsumer(q *queueReader, prefetch int) error {
-	started, err := s.ch.StartTaggedConsumer(q.tag, q.queue, prefetch, nil)
+	var args amqp.Table
+	if s.mover {
+		args = amqp.Table{"x-priority": int64(1)}
+	}
+	started, err := s.ch.StartTaggedConsumer(q.tag, q.queue, prefetch, args)
 	if err != nil {
 		return err
 	}

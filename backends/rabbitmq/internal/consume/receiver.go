@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/rollcall"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine"
@@ -23,6 +24,8 @@ type Group interface {
 	logengine.Group
 	// IsOwed reports whether the group existed for a record that came due at that time.
 	IsOwed(due time.Time) bool
+	// SendAgain is Send for records that have been delivered, and so are in the index already.
+	SendAgain(ctx context.Context, records []envelope.Record) ([]logengine.Write, error)
 	// Prepare declares what a consumer needs, and returns the queues to read.
 	Prepare(ctx context.Context, conn *amqpconn.Conn, rejoining bool) (queues []string, err error)
 }
@@ -33,6 +36,7 @@ type receiver struct {
 	ns           *topology.Namespace
 	transport    logengine.Transport
 	topic, group string
+	options      Options
 	logger       *slog.Logger
 	joined       atomic.Value // a Group
 	// keepUntil is a time before which its sessions requeue no buffer.
@@ -43,10 +47,18 @@ type receiver struct {
 	background sync.WaitGroup
 }
 
+// Options are a receiver's.
+type Options struct {
+	// Roll is where its sessions report what they hold.
+	Roll *rollcall.Roll
+	// Mover has the broker prefer it to the group's consumers, among which it is not counted.
+	Mover bool
+}
+
 // Join makes a consumer of g, which has that topic and name. Each of the transport's groups must be a [Group].
-func Join(ctx context.Context, ns *topology.Namespace, t logengine.Transport, topic, name string, g Group) (logengine.Receiver, error) {
+func Join(ctx context.Context, ns *topology.Namespace, t logengine.Transport, topic, name string, g Group, options Options) (logengine.Receiver, error) {
 	r := &receiver{
-		ns: ns, transport: t, topic: topic, group: name,
+		ns: ns, transport: t, topic: topic, group: name, options: options,
 		logger: ns.Logger.With("topic", topic, "group", name),
 	}
 	r.keepUntil.Store(new(time.Now()))
@@ -70,7 +82,8 @@ func (r *receiver) startSession(ctx context.Context, g Group, rejoining bool) er
 		return err
 	}
 	r.joined.Store(g)
-	r.session = newSession(ch, queues, &r.keepUntil)
+	r.session = newSession(ch, queues, &r.keepUntil, r.options.Mover)
+	context.AfterFunc(r.session.ctx, r.options.Roll.Add(g.ID(), r.session.report))
 	return nil
 }
 
@@ -88,6 +101,9 @@ func (r *receiver) Receive(ctx context.Context, limit driver.Limit) ([]logengine
 	}
 	s := r.session
 	taken, err := s.take(ctx, limit)
+	if r.options.Mover {
+		r.keepUntil.Store(new(time.Now().Add(bufferTimeoutOfMover)))
+	}
 	if err != nil {
 		if errors.Is(err, context.Cause(s.ctx)) {
 			r.session = nil

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/rollcall"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
@@ -31,6 +32,7 @@ type session struct {
 	ctx       context.Context // its cause is why the session ended
 	end       context.CancelCauseFunc
 	keepUntil *atomic.Pointer[time.Time] // the receiver's
+	mover     bool
 
 	arrived, changed concur.Signal
 	fetchTimer       *time.Timer   // fires at fetchDeadline
@@ -81,10 +83,13 @@ func (d *delivery) State() logengine.State {
 	return logengine.Held
 }
 
-func newSession(ch *amqpconn.Channel, queues []string, keepUntil *atomic.Pointer[time.Time]) *session {
+func newSession(ch *amqpconn.Channel, queues []string, keepUntil *atomic.Pointer[time.Time], mover bool) *session {
 	s := &session{
-		ch: ch, keepUntil: keepUntil, fetchDeadline: time.Now().Add(bufferTimeout), fetchTimer: time.NewTimer(bufferTimeout), ackTimer: time.NewTimer(maxAckDelay),
+		ch: ch, keepUntil: keepUntil, mover: mover, fetchDeadline: time.Now().Add(bufferTimeout), fetchTimer: time.NewTimer(bufferTimeout), ackTimer: time.NewTimer(maxAckDelay),
 		arrived: concur.NewSignal(), changed: concur.NewSignal(), stopped: make(chan struct{}),
+	}
+	if mover {
+		s.meanBytes = moverFirstMeanBytes
 	}
 	s.redeliveries.countsRequeues = amqpconn.ReleasedBefore(ch.Conn.Server, 4, 3)
 	s.ctx, s.end = context.WithCancelCause(context.Background())
@@ -101,6 +106,17 @@ func newSession(ch *amqpconn.Channel, queues []string, keepUntil *atomic.Pointer
 
 // lost reports whether the broker has requeued the deliveries, or is about to.
 func (s *session) lost() bool { return s.ctx.Err() != nil || s.ch.IsClosed() }
+
+// report is the session's answer to a roll call.
+func (s *session) report() rollcall.Report {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	report := rollcall.Report{Readers: 1, Held: int64(len(s.unacked.tags))}
+	if s.mover {
+		report.Movers = 1
+	}
+	return report
+}
 
 // take waits for deliveries, and returns as many as the limit allows.
 func (s *session) take(ctx context.Context, limit driver.Limit) ([]*delivery, error) {

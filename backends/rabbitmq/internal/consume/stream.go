@@ -56,6 +56,12 @@ func ScanStream(ctx context.Context, ns *topology.Namespace, conn *amqpconn.Conn
 	return scanLabels(ctx, ns, conn, stream, []any{topic}, from, streamPrefetch, only(topic, visit))
 }
 
+// ScanAll is ScanStream for the records of every label.
+func ScanAll(ctx context.Context, ns *topology.Namespace, conn *amqpconn.Conn, stream string, visit labelVisitor) error {
+	_, err := scanLabels(ctx, ns, conn, stream, nil, marks.Position{}, streamPrefetch, visit)
+	return err
+}
+
 // scanLabels is ScanStream for several labels, or for all, a page of records at a time. It visits some records of other labels too.
 //
 // Far from the end it reads several pages at once, each on a channel of its own. One process of the broker does all

@@ -19,9 +19,9 @@ import (
 )
 
 // The broker counts a bundle as one message. So whoever writes bundles also appends entries to the stream of
-// counts, which say how many more records those hold, and when they leave their levels. Nothing is ever
-// subtracted, so an error lasts no longer than its level. About one entry in summaryEvery is followed by a
-// summary of the stream, which keeps reading it cheap however long the levels are.
+// counts, which say how many more records those hold, and when they leave their levels. Nothing is subtracted
+// but what a sweep takes, so an error lasts no longer than its level. About one entry in summaryEvery is
+// followed by a summary of the stream, which keeps reading it cheap however long the levels are.
 const (
 	entryLabel, summaryLabel = ":entry", ":summary"
 

@@ -53,7 +53,7 @@ func (h histogram) total(now time.Time) (total int64) {
 			total += int64(float64(b.count) * float64(left) / float64(b.last-b.first))
 		}
 	}
-	return total
+	return max(total, 0) // a sweep may subtract a bundle that was never counted
 }
 
 // encode leaves out the buckets that have left. Unless next is 0 the record is a summary, of all entries before that offset.

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/rollcall"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine"
@@ -23,6 +24,7 @@ type GroupLister func(ctx context.Context, topic string) (map[string]topology.Gr
 // Relay reads both lanes' relay queues, from Start until Stop, through any outages.
 type Relay struct {
 	sender *Sender
+	roll   *rollcall.Roll
 	// priority makes the broker prefer the oldest relay, which is the least likely to be in a crash loop.
 	// The others get what that one has no room for.
 	priority int64
@@ -42,9 +44,9 @@ type lane struct {
 	joined chan struct{} // closed after the first try to consume
 }
 
-// Start starts a relay that writes through the sender.
-func Start(sender *Sender, groups GroupLister) *Relay {
-	r := &Relay{sender: sender, priority: -time.Now().UnixMilli(), repairing: concur.NewSemaphore(1)}
+// Start starts a relay that writes through the sender, and reports what it holds to the roll.
+func Start(sender *Sender, groups GroupLister, roll *rollcall.Roll) *Relay {
+	r := &Relay{sender: sender, roll: roll, priority: -time.Now().UnixMilli(), repairing: concur.NewSemaphore(1)}
 	var reading, moving context.Context
 	reading, r.stopReading = context.WithCancel(context.Background())
 	moving, r.stopMoving = context.WithCancel(context.Background())

@@ -13,6 +13,7 @@ import (
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/consume"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/rollcall"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/logengine/ladder"
@@ -34,6 +35,10 @@ const (
 	maxEarliness = 3 * time.Second
 	// finishTimeout bounds the work on the bundles that a stopping relay holds.
 	finishTimeout = 5 * time.Second
+
+	// rollSubject is what a roll call asks relays about. They report the bundles that they have held for stuckAfter.
+	rollSubject = ":relay"
+	stuckAfter  = 500 * time.Millisecond
 )
 
 // session is a lane's use of one channel, and the [logengine.FeedSource] of its feeds. An offset is a delivery tag.
@@ -52,9 +57,14 @@ type session struct {
 	toConsumers map[string]*logengine.Feed // used only by the goroutine that reads the deliveries
 
 	settled  concur.Signal
-	mu       sync.Mutex     // guards the rest
-	held     map[uint64]int // how many of each bundle's records are not settled
-	finished []uint64       // not yet acknowledged
+	mu       sync.Mutex // guards the rest
+	held     map[uint64]*heldBundle
+	finished []uint64 // not yet acknowledged
+}
+
+type heldBundle struct {
+	since     time.Time
+	unsettled int // records
 }
 
 func (l *lane) openSession(ctx context.Context) (*session, error) {
@@ -76,7 +86,7 @@ func (l *lane) openSession(ctx context.Context) (*session, error) {
 func (l *lane) newSession(ctx context.Context, conn *amqpconn.Conn, queue string, prefetch int) (s *session, err error) {
 	s = &session{
 		lane: l, queue: queue, prefetch: prefetch,
-		toConsumers: map[string]*logengine.Feed{}, settled: concur.NewSignal(), held: map[uint64]int{},
+		toConsumers: map[string]*logengine.Feed{}, settled: concur.NewSignal(), held: map[uint64]*heldBundle{},
 	}
 	s.toLevels = l.engine.NewPipeline(maxLevelMoves).NewFeed(s, gatherForLevels)
 	s.consumer, err = conn.OpenConsumer(ctx, func(ch *amqpconn.Channel) (amqpconn.Consumer, error) {
@@ -96,6 +106,7 @@ func (s *session) close() {
 // serve returns why the channel ended, or nil once ctx has.
 func (s *session) serve(ctx context.Context) error {
 	defer s.close()
+	defer s.lane.relay.roll.Add(rollSubject, s.report)()
 	for {
 		var err error
 		select {
@@ -142,7 +153,7 @@ func (s *session) take(ctx context.Context, d *amqp.Delivery) error {
 func (s *session) hold(tag uint64, records []*logengine.LevelRecord) {
 	now := time.Now()
 	s.mu.Lock()
-	s.held[tag] = len(records)
+	s.held[tag] = &heldBundle{now, len(records)}
 	crowded := len(s.held) >= s.prefetch/2
 	s.mu.Unlock()
 	byFeed := map[*logengine.Feed][]logengine.LevelRecord{}
@@ -162,6 +173,19 @@ func (s *session) holding() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return len(s.held)
+}
+
+// report is the session's answer to a roll call.
+func (s *session) report() rollcall.Report {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	report := rollcall.Report{Readers: 1}
+	for _, b := range s.held {
+		if time.Since(b.since) >= stuckAfter {
+			report.Held += int64(b.unsettled)
+		}
+	}
+	return report
 }
 
 func (s *session) feedOf(r *logengine.LevelRecord, now time.Time) *logengine.Feed {
@@ -229,7 +253,7 @@ func (s *session) Settle(offset int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	tag := uint64(offset)
-	if s.held[tag]--; s.held[tag] == 0 {
+	if s.held[tag].unsettled--; s.held[tag].unsettled == 0 {
 		delete(s.held, tag)
 		s.finished = append(s.finished, tag)
 		s.settled.Raise()

@@ -38,6 +38,15 @@ func (n Names) Relay(bulk bool) string {
 // Counts is the stream that says how many records are in bundles.
 func (n Names) Counts() string { return n.of("counts") }
 
+// Index is the stream for one tier of the index.
+func (n Names) Index(tier int) string { return n.of("index", strconv.Itoa(tier)) }
+
+// Clients is a queue without messages, whose consumers are the clients that answer a roll call.
+func (n Names) Clients() string { return n.of("clients") }
+
+// Kept is the queue for the due messages of a topic that has no group.
+func (n Names) Kept(topic string) string { return n.kept(topic) }
+
 // LevelQueue is the queue of an ordinary level.
 func (n Names) LevelQueue(level ladder.Level) string { return n.level(level) }
 
@@ -65,7 +74,11 @@ func (n Names) relayReady() string   { return n.of("relay") }
 func (n Names) bulkReady() string    { return n.of("bulk") }
 func (n Names) controlReady() string { return n.of("control") }
 
-// Exclusive queues: one for the probes of Stats, and locks on another queue.
+func (n Names) inventoryReady() string          { return n.of("inventory") }
+func (n Names) topicListed(topic string) string { return n.of("topic", topic) }
+
+// Exclusive queues: for the probes of Stats, for roll calls, and locks on another queue.
+func (n Names) inbox(id string) string     { return n.of("inbox", id) }
 func (n Names) probe(id string) string     { return n.of("probe", id) }
 func buildLock(queue string) string        { return queue + ":building" }
 func browseLock(queue string) string       { return queue + ":browsing" }

@@ -53,6 +53,9 @@ func (ns *Namespace) Prepare(ctx context.Context) error {
 			err = ns.ensureDelaying(ctx, conn)
 		}
 		if err == nil {
+			err = ns.prepareInventory(ctx, conn)
+		}
+		if err == nil {
 			err = ns.prepareRelaying(ctx, conn)
 		}
 		if amqpconn.ReplyCode(err) != amqp.InternalError || try == maxPrepareTries {

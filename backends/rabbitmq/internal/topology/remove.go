@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/ladder"
 	"github.com/anydelay/anydelay/internal/logengine/marks"
@@ -49,6 +50,24 @@ func (ns *Namespace) RemoveGroup(ctx context.Context, g Group) error {
 	return ns.declare(ctx, conn, func(d *declarer) { d.deleteQueues(q.name, d.Dead(g)) })
 }
 
+// PurgeTopic empties a topic's queues of all that no client holds.
+func (ns *Namespace) PurgeTopic(ctx context.Context, topic string, groups map[string]Group) error {
+	conn, err := ns.Connect(ctx, ns.Client.Consuming)
+	if err != nil {
+		return err
+	}
+	queues := []string{ns.kept(topic)}
+	for _, g := range groups {
+		queues = append(queues, ns.group(g), ns.Dead(g))
+	}
+	for _, queue := range queues {
+		if err := amqpconn.IgnoreNotFound(ns.declare(ctx, conn, func(d *declarer) { d.purge(queue) })); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Remove deletes the namespace in the order in which messages move, so that none is left without a route meanwhile.
 func (ns *Namespace) Remove(ctx context.Context, used driver.Usage) error {
 	conn, err := ns.Client.Consuming.Get(ctx)
@@ -56,16 +75,18 @@ func (ns *Namespace) Remove(ctx context.Context, used driver.Usage) error {
 		return err
 	}
 	return ns.declare(ctx, conn, func(d *declarer) {
-		d.deleteExchanges(d.baseReady(), d.ladderReady(), d.delayed(), d.relayReady(), d.bulkReady())
+		d.deleteExchanges(d.baseReady(), d.ladderReady(), d.delayed(), d.relayReady(), d.bulkReady(), d.inventoryReady())
 		for _, level := range slices.Backward(ladder.Bulk()) {
 			d.deleteQueues(d.bulkLevel(level))
 		}
 		for _, level := range slices.Backward(ladder.Fixed()) {
 			d.deleteQueues(d.level(level))
 		}
-		d.deleteQueues(d.Relay(false), d.Relay(true), d.Counts())
+		d.deleteQueues(d.Relay(false), d.Relay(true), d.Counts(), d.Clients())
+		d.deleteQueues(d.indexStreams()...)
 		for _, topic := range used.Topics {
 			d.deleteQueues(d.kept(topic))
+			d.deleteExchanges(d.topicListed(topic))
 			for _, name := range used.Groups {
 				g := Group{Topic: topic, Name: name}
 				d.deleteQueues(d.group(g), d.Dead(g))

@@ -32,13 +32,18 @@ const (
 	FillerLabel = ":filler"
 )
 
-// ConnectForTopic returns the connection for publishing, once the topic has a queue.
+// ConnectForTopic returns the connection for publishing, once the topic is listed and has a queue.
 func (ns *Namespace) ConnectForTopic(ctx context.Context, topic string) (*amqpconn.Conn, error) {
 	conn, err := ns.Connect(ctx, ns.Client.Publishing)
 	if err != nil {
 		return nil, err
 	}
-	return conn, conn.Once(ctx, ns.kept(topic), func() error { return ns.ensureQueue(ctx, conn, ns.keptQueue(topic)) })
+	return conn, conn.Once(ctx, ns.kept(topic), func() error {
+		if err := ns.ListTopic(ctx, conn, topic); err != nil {
+			return err
+		}
+		return ns.ensureQueue(ctx, conn, ns.keptQueue(topic))
+	})
 }
 
 // ConnectForGroup returns the connection for publishing. With ensureQueue it first declares the group's queue.
@@ -94,15 +99,24 @@ func tooLongForPlugin(record envelope.Record) bool {
 // Route returns the exchange and headers that delay a message, and is the only step in which the modes differ.
 // A delay that is too long for the plugin's timer takes the ladder: a second pass would need a running client.
 func (ns *Namespace) Route(left time.Duration, oneGroup bool) amqpconn.Message {
-	m := amqpconn.Message{Exchange: ns.due(), Headers: amqp.Table{}}
+	wait, fits := ladder.Pass(left)
+	if !fits || !ns.Plugin {
+		return ns.RouteOverLevels(left, oneGroup)
+	}
+	m := ns.RouteOverLevels(0, oneGroup)
+	if wait > 0 {
+		m.Exchange, m.NotMandatory = ns.delayed(), true
+		m.Headers["x-delay"] = wait.Milliseconds()
+	}
+	return m
+}
+
+// RouteOverLevels is Route without the plugin.
+func (n Names) RouteOverLevels(left time.Duration, oneGroup bool) amqpconn.Message {
+	m := amqpconn.Message{Exchange: n.due(), Headers: amqp.Table{}}
 	var keys []any
-	if wait, fits := ladder.Pass(left); fits && ns.Plugin {
-		if wait > 0 {
-			m.Exchange, m.NotMandatory = ns.delayed(), true
-			m.Headers["x-delay"] = wait.Milliseconds()
-		}
-	} else if levels := ladder.Route(left); len(levels) > 0 {
-		m.Exchange = ns.level(levels[0])
+	if levels := ladder.Route(left); len(levels) > 0 {
+		m.Exchange = n.level(levels[0])
 		for _, level := range levels {
 			keys = append(keys, levelKey(level))
 		}

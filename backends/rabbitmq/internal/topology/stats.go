@@ -22,7 +22,7 @@ const (
 	concurrentProbes = 8
 )
 
-// counter counts queues for one call of Stats. The broker gives 0 for a quorum queue that has
+// counter counts queues for one call. The broker gives 0 for a quorum queue that has
 // no leader or is slow to answer, so a 0 is believed only once it has been probed.
 type counter struct {
 	ns   *Namespace
@@ -31,24 +31,30 @@ type counter struct {
 	probeConn func() (*amqpconn.Conn, error)
 }
 
+// newCounter returns a counter, and a function to call after its last use.
+func (ns *Namespace) newCounter(ctx context.Context) (_ counter, done func(), _ error) {
+	conn, err := ns.Connect(ctx, ns.Client.Consuming)
+	var own *amqpconn.Conn
+	dial := sync.OnceValues(func() (_ *amqpconn.Conn, err error) {
+		own, err = ns.Client.DialMaintenance(ctx)
+		return own, err
+	})
+	return counter{ns, conn, dial}, func() {
+		if own != nil {
+			own.Close()
+		}
+	}, err
+}
+
 // Stats counts in the order in which messages move, so that one that moves meanwhile
 // is not missed. It leaves out what a group's consumers hold, which AMQP does not show, and counts
 // a bundle as one. If the relay queues hold bundles and no relay runs, it leaves those out too, and reports unrelayed.
 func (ns *Namespace) Stats(ctx context.Context, topic string, groups map[string]Group) (stats driver.Stats, unrelayed bool, err error) {
-	conn, err := ns.Connect(ctx, ns.Client.Consuming)
+	c, done, err := ns.newCounter(ctx)
 	if err != nil {
 		return driver.Stats{}, false, err
 	}
-	var own *amqpconn.Conn
-	defer func() {
-		if own != nil {
-			own.Close()
-		}
-	}()
-	c := counter{ns, conn, sync.OnceValues(func() (_ *amqpconn.Conn, err error) {
-		own, err = ns.Client.DialMaintenance(ctx)
-		return own, err
-	})}
+	defer done()
 
 	stats = driver.Stats{Scheduled: Unknown, Ladder: Unknown, Groups: make([]driver.GroupStats, 0, len(groups))}
 	if !ns.Plugin {
@@ -68,7 +74,7 @@ func (ns *Namespace) Stats(ctx context.Context, topic string, groups map[string]
 		return err
 	})
 	for _, g := range groups {
-		stats.Groups = append(stats.Groups, driver.GroupStats{Name: g.Name})
+		stats.Groups = append(stats.Groups, driver.GroupStats{Name: g.Name, Retrying: Unknown})
 		counted := &stats.Groups[len(stats.Groups)-1]
 		counting.Go(func() error { return c.countGroup(ctx, g, counted) })
 	}
@@ -81,6 +87,48 @@ func (ns *Namespace) Stats(ctx context.Context, topic string, groups map[string]
 		}
 	}
 	return stats, unrelayed, nil
+}
+
+// DueQueues returns the queues that hold a group's due messages, its own first.
+func (n Names) DueQueues(g Group) []string {
+	if g.First {
+		return []string{n.group(g), n.kept(g.Topic)}
+	}
+	return []string{n.group(g)}
+}
+
+// CountReady returns the ready messages of some queues, or Unknown, and the most AMQP consumers that one of them has.
+func (ns *Namespace) CountReady(ctx context.Context, queues ...string) (messages int64, consumers int, err error) {
+	c, done, err := ns.newCounter(ctx)
+	if err != nil {
+		return 0, 0, err
+	}
+	defer done()
+	for _, queue := range queues {
+		ready, readers, err := c.count(ctx, queue)
+		if err == nil && ready != Unknown && readers == 0 {
+			readers, err = ns.CountConsumers(ctx, c.conn, queue) // the first answer may have been a false 0
+		}
+		if err != nil {
+			return 0, 0, err
+		}
+		messages, consumers = AddCounts(messages, ready), max(consumers, readers)
+	}
+	return messages, consumers, nil
+}
+
+// CountConsumers returns a queue's AMQP consumers, with those that were cancelled and still
+// hold messages. It asks again after a 0 that came so late that the broker may have made it up.
+func (*Namespace) CountConsumers(ctx context.Context, conn *amqpconn.Conn, queue string) (int, error) {
+	const tries = 20
+	for range tries {
+		began := time.Now()
+		state, exists, err := conn.Inspect(ctx, queue)
+		if !exists || state.Consumers > 0 || state.Messages > 0 || time.Since(began) < countTimeout+conn.RoundTrip() {
+			return state.Consumers, err
+		}
+	}
+	return 0, fmt.Errorf("the queue %s is too slow to count its consumers", queue)
 }
 
 // countRelayQueues counts the bundles that wait for a running relay. A consumer on one queue alone is another call of Stats.

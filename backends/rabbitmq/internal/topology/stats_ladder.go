@@ -18,6 +18,37 @@ const countTimeout = 250 * time.Millisecond
 
 var errStalled = errors.New("the level is stalled or does not answer: a queue that it feeds may be full or unavailable")
 
+// Level is a level's queue in one lane.
+type Level struct {
+	ladder.Level
+	Bulk  bool
+	Queue string
+}
+
+// Levels returns the levels of both lanes, the longest first. Their queues need not exist.
+func (ns *Namespace) Levels(ctx context.Context, conn *amqpconn.Conn) (levels []Level, err error) {
+	listed, err := counter{ns: ns, conn: conn}.listLevels(ctx)
+	for _, l := range listed {
+		levels = append(levels, Level{l.level, l.bulk, ns.queueOf(l)})
+	}
+	return levels, err
+}
+
+// UsedPlugin reports whether the plugin may hold messages of the namespace.
+func (ns *Namespace) UsedPlugin(ctx context.Context, conn *amqpconn.Conn) (bool, error) {
+	return conn.HasExchange(ctx, ns.delayed())
+}
+
+// CountLadder returns the AMQP messages on the levels, or Unknown.
+func (ns *Namespace) CountLadder(ctx context.Context) (int64, error) {
+	c, done, err := ns.newCounter(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer done()
+	return c.countLadder(ctx)
+}
+
 // countLadder adds up the levels. A level's count leaves out the expired messages that
 // it could not hand on, so an empty ladder is probed, as is a level that was slow to give its 0.
 func (c counter) countLadder(ctx context.Context) (int64, error) {
@@ -43,7 +74,7 @@ func (c counter) countLadder(ctx context.Context) (int64, error) {
 		more, err := c.recount(ctx, slow)
 		return AddCounts(total, more), err
 	}
-	if used, err := c.conn.HasExchange(ctx, c.ns.delayed()); err != nil {
+	if used, err := c.ns.UsedPlugin(ctx, c.conn); err != nil {
 		return 0, err
 	} else if used {
 		return c.reportUnknown(ctx, c.ns.delayed(), errors.New("mode=plugin has been used, and AMQP cannot see into the plugin; delete this exchange once it holds nothing"))

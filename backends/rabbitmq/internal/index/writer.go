@@ -1,0 +1,166 @@
+package index
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
+	"github.com/anydelay/anydelay/internal/logengine"
+	"github.com/anydelay/anydelay/internal/logengine/envelope"
+	"github.com/anydelay/anydelay/internal/shared/concur"
+	"github.com/anydelay/anydelay/internal/shared/ratelog"
+)
+
+// refusedBackoff is how long a client that may not declare the index goes without it.
+const refusedBackoff = time.Minute
+
+// Writer appends a client's records to the index. It is safe for concurrent use.
+type Writer struct {
+	ns             *topology.Namespace
+	log            *ratelog.Logger
+	suspendedUntil atomic.Int64 // in Unix milliseconds
+}
+
+// NewWriter returns a writer, which needs no closing.
+func NewWriter(ns *topology.Namespace) *Writer {
+	return &Writer{ns: ns, log: ratelog.New(ns.Logger, refusedBackoff)}
+}
+
+// Suspend makes Append do nothing for a while.
+func (w *Writer) Suspend(d time.Duration) { w.suspendedUntil.Store(time.Now().Add(d).UnixMilli()) }
+
+// Append starts to index records that were just sent to a routing key. It
+// changes their writes, which it returns, so that those wait for the index too.
+func (w *Writer) Append(conn *amqpconn.Conn, key string, records []envelope.Record, writes []logengine.Write) []logengine.Write {
+	now := time.Now()
+	if now.UnixMilli() < w.suspendedUntil.Load() {
+		return writes
+	}
+	entries := pack(w.ns.Names, key, records, now)
+	if len(entries) == 0 {
+		return writes
+	}
+	batch := &pendingEntries{writer: w, waiting: concur.NewSemaphore(1), entries: entries, writes: conn.PublishAsync(entries...).Writes()}
+	indexed := make([]indexedWrite, len(writes))
+	for i := range writes {
+		indexed[i] = indexedWrite{writes[i], batch}
+		writes[i] = &indexed[i]
+	}
+	return writes
+}
+
+// pack returns the entries for those records that are still needed.
+func pack(names topology.Names, key string, records []envelope.Record, now time.Time) (entries []amqpconn.Message) {
+	var byTier [topology.IndexTiers][]*envelope.Record
+	for i := range records {
+		if needed := neededUntil(&records[i]).Sub(now); needed > 0 {
+			tier := topology.IndexTier(needed)
+			byTier[tier] = append(byTier[tier], &records[i])
+		}
+	}
+	for tier, rest := range byTier {
+		for len(rest) > 0 {
+			n, size := 1, maxBytes(rest[0])
+			for ; n < len(rest) && size+maxBytes(rest[n]) <= maxEntryBytes; n++ {
+				size += maxBytes(rest[n])
+			}
+			entry := slices.Grow(entryHead(key), size)
+			for _, r := range rest[:n] {
+				entry = appendRecord(entry, r)
+			}
+			entries, rest = append(entries, names.ToIndex(tier, topology.TopicOf(key), entry)), rest[n:]
+		}
+	}
+	return entries
+}
+
+// indexedWrite fails only if the record's own write does. An entry that failed is
+// written again by the next Wait, since sending the record again would repeat it.
+type indexedWrite struct {
+	logengine.Write
+	batch *pendingEntries
+}
+
+func (w *indexedWrite) Wait(ctx context.Context) error {
+	if err := w.Write.Wait(ctx); err != nil || w.batch.done.Load() {
+		return err
+	}
+	if !w.batch.waiting.TryAcquire() { // an ended context must not hide a known outcome
+		if err := w.batch.waiting.Acquire(ctx); err != nil {
+			return err
+		}
+	}
+	defer w.batch.waiting.Release()
+	if err := w.batch.wait(ctx); err != nil {
+		return fmt.Errorf("adding stored messages to the index: %w", err)
+	}
+	return nil
+}
+
+// pendingEntries is the entries of one batch that are not known to be stored.
+type pendingEntries struct {
+	writer *Writer
+	done   atomic.Bool
+
+	waiting concur.Semaphore // guards the rest
+	entries []amqpconn.Message
+	writes  []logengine.Write
+	// A batch's records all wait for its entries, so an outage must not cost each of them a try.
+	lastErr error
+	retryAt time.Time
+}
+
+func (p *pendingEntries) wait(ctx context.Context) error {
+	const retryInterval = 100 * time.Millisecond
+	if time.Now().Before(p.retryAt) {
+		return p.lastErr
+	}
+	err := p.collect(ctx)
+	if err != nil && !slices.ContainsFunc(p.writes, inDoubt) {
+		if err = p.resend(ctx, amqpconn.IsNotFound(err)); err == nil {
+			err = p.collect(ctx)
+		}
+	}
+	if amqpconn.IsRefusal(err) {
+		p.writer.log.Error("messages could not be added to the index; they will be delivered, but not listed", "error", err)
+		p.entries, p.writes, err = nil, nil, nil
+	}
+	if err != nil && ctx.Err() == nil {
+		p.lastErr, p.retryAt = err, time.Now().Add(retryInterval)
+	}
+	p.done.Store(err == nil)
+	return err
+}
+
+func inDoubt(w logengine.Write) bool { return !w.Failed() }
+
+// collect waits for the writes, keeps the entries that are not stored, and returns why one is not.
+func (p *pendingEntries) collect(ctx context.Context) (err error) {
+	kept := 0
+	for i, write := range p.writes {
+		if failure := write.Wait(ctx); failure != nil {
+			p.entries[kept], p.writes[kept], err = p.entries[i], write, failure
+			kept++
+		}
+	}
+	p.entries, p.writes = p.entries[:kept], p.writes[:kept]
+	return err
+}
+
+func (p *pendingEntries) resend(ctx context.Context, streamIsMissing bool) error {
+	ns := p.writer.ns
+	conn, err := ns.Connect(ctx, ns.Client.Publishing)
+	if err == nil && streamIsMissing {
+		if err = ns.RepairIndex(ctx, conn); amqpconn.IsRefusal(err) {
+			p.writer.Suspend(refusedBackoff)
+		}
+	}
+	if err == nil {
+		p.writes = conn.PublishAsync(p.entries...).Writes()
+	}
+	return err
+}
