@@ -20,6 +20,7 @@ import (
 type flaws struct {
 	degradedFlaws
 	optionalFlaws
+	inventoryFlaws
 	namespace, topic, group func(name string) string
 
 	put       func(b driver.Backend, topic string, records []driver.Record) []driver.Record

@@ -199,6 +199,12 @@ func callsReturnByTheirDeadline(c *check) {
 	if hasOptional[driver.Pauser](c) {
 		calls["Pause"] = func(ctx context.Context) error { return t.client.Pause(ctx, t.name, g.name) }
 	}
+	if hasOptional[driver.Lister](c) {
+		calls["Waiting"] = func(ctx context.Context) error {
+			_, err := listWaiting(ctx, t.client, t.name, delay.Filter{})
+			return err
+		}
+	}
 	try := func(name string, allowed time.Duration) error {
 		ctx, cancel := context.WithTimeout(c.ctx, allowed)
 		defer cancel()

@@ -102,6 +102,8 @@ const (
 	timed
 	// killsProcesses cases run in a namespace of their own, since a kill may cause duplicates there.
 	killsProcesses
+	// exports cases run in another, since a mover may take up and put back the records of every topic.
+	exports
 )
 
 func promises() []promise {
@@ -124,6 +126,9 @@ func promises() []promise {
 		{"Poison", poisonCases},
 		{"Pause", pauseCases},
 		{"Rate", rateCases},
+		{"Visible", visibleCases},
+		{"Purge", purgeCases},
+		{"Move", moveCases},
 		{"Schedule", scheduleCases},
 		{"Limits", limitsCases},
 		{"Admin", adminCases},

@@ -156,7 +156,7 @@ func TestSoakReportsASoundBackend(t *testing.T) {
 	}
 	for column, want := range map[string]string{
 		"Backend": "conformance", "Seed": "2", "Lost": "0", "Early": "0", "Wrongly delivered": "0", "Duplicated without cause": "0",
-		"Pauses": "3", "Poison messages": "2", "Not contained": "0", "Over the rate": "0",
+		"Pauses": "3", "Poison messages": "2", "Not contained": "0", "Over the rate": "0", "Listed wrongly": "0",
 		"Faults survived": "8 of 8: 1 broker killed, 1 broker stopped, 1 connections cut, 1 connections silent, " +
 			"1 connections slow, 1 consumer killed, 1 publisher killed, 1 relay killed",
 	} {
@@ -165,8 +165,9 @@ func TestSoakReportsASoundBackend(t *testing.T) {
 		}
 	}
 	for column, want := range map[string]string{
-		"Timer versions": `^\d+: \d+ cancelled by ID, \d+ cancelled by name, \d+ left alone, \d+ replaced$`,
-		"Snoozes":        `^[1-9]\d+$`, "Deaths by poison": `^[2-8]$`, "Peak of the rate": `^[1-9]\d*%$`,
+		"Timer versions": `^\d+: \d+ cancelled by ID, \d+ cancelled by name, \d+ left alone, (\d+ purged, )?\d+ replaced$`,
+		"Listings":       `^[1-9]\d+$`, "Purged": `^[1-9]\d+$`,
+		"Snoozes": `^[1-9]\d+$`, "Deaths by poison": `^[2-8]$`, "Peak of the rate": `^[1-9]\d*%$`,
 	} {
 		if !regexp.MustCompile(want).MatchString(row[column]) {
 			t.Errorf("%s is %q, want a match of %s", column, row[column], want)

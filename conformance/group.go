@@ -40,6 +40,11 @@ func (t *topic) group(name string) *group {
 	return g
 }
 
+// via returns the group as another client sees it, for calls alone.
+func (g *group) via(client client) *group {
+	return &group{c: g.c, topic: g.topic.via(client), name: g.name}
+}
+
 func (g *group) String() string { return fmt.Sprintf("group %q of topic %q", g.name, g.topic.name) }
 
 func (g *group) record(c call) {

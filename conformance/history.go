@@ -16,7 +16,7 @@ type history struct {
 	histories []*idHistory
 }
 
-// idHistory is the calls on one ID. The first is a Publish, and only the last may have failed.
+// idHistory is the calls on one ID. The first is a Publish, and only the last, or a purge, may have failed.
 type idHistory struct {
 	id      delay.ID
 	named   bool
@@ -117,7 +117,10 @@ func (s *idHistory) allows(m delay.Message) bool {
 func (r *run) evaluate() {
 	r.traffic.stop()
 	histories := r.history.histories
-	expected := slices.DeleteFunc(slices.Clone(histories), func(s *idHistory) bool { return !s.mustArrive() })
+	for _, s := range histories {
+		s.addPurge(r.purged)
+	}
+	r.evaluateListings(histories)
 	found := map[*group]*findings{}
 	for _, g := range r.checkedGroups {
 		found[g] = &findings{}
@@ -139,7 +142,7 @@ func (r *run) evaluate() {
 
 	for _, g := range r.checkedGroups {
 		f := found[g]
-		r.evaluateDeadLetters(f, g, expected)
+		r.evaluateDeadLetters(f, g, histories)
 		r.evaluateCalls(f, g, histories)
 		if g == r.limitedGroup {
 			r.result.rate, r.result.peak = r.rate, g.auditRate(f, r.rate, membersPerGroup*defaultConcurrency)
@@ -148,7 +151,7 @@ func (r *run) evaluate() {
 		for o, ids := range *f {
 			r.result.violations[o] += len(ids)
 		}
-		r.report(fmt.Sprintf("%v, with ANYDELAY_CONFORMANCE_SEED=%d", g, r.seed), *f)
+		r.report(r.withSeed(g.String()), *f)
 	}
 	if r.supervisor != nil {
 		r.result.poisons, r.result.deaths = len(r.poisons), int(r.supervisor.deaths.Load())
@@ -164,6 +167,10 @@ func (r *run) evaluate() {
 	}
 }
 
+func (r *run) withSeed(where string) string {
+	return fmt.Sprintf("%s, with ANYDELAY_CONFORMANCE_SEED=%d", where, r.seed)
+}
+
 // isOwed reports whether a group's handler has yet to finish a message.
 func (r *run) isOwed(g *group, s *idHistory, callsOf func(delay.ID) []call) bool {
 	if r.isPoisoned(g) && s.headers[poisonHeader] != "" {
@@ -172,10 +179,12 @@ func (r *run) isOwed(g *group, s *idHistory, callsOf func(delay.ID) []call) bool
 	return s.isMissing(callsOf)
 }
 
-func (r *run) evaluateDeadLetters(f *findings, g *group, expected []*idHistory) {
-	missing := map[delay.ID]bool{}
-	for _, s := range expected {
-		if s.headers[permanentHeader] != "" {
+func (r *run) evaluateDeadLetters(f *findings, g *group, histories []*idHistory) {
+	missing, purged := map[delay.ID]bool{}, map[delay.ID]bool{}
+	for _, s := range histories {
+		if s.withdrawnBy == purgedLabel {
+			purged[s.id] = true
+		} else if s.headers[permanentHeader] != "" && s.mustArrive() {
 			missing[s.id] = true
 		}
 	}
@@ -186,7 +195,9 @@ func (r *run) evaluateDeadLetters(f *findings, g *group, expected []*idHistory) 
 		for letter, err := range r.topic.client.DeadLetters(ctx, r.topic.name, g.name) {
 			listErr = err
 			delete(missing, letter.ID)
-			if err == nil && letter.Headers[permanentHeader] == "" && (letter.Headers[poisonHeader] == "" || !r.isPoisoned(g)) {
+			if purged[letter.ID] {
+				f.add(unwanted, letter.ID, "%.40q is a dead letter after it was purged", letter.Body)
+			} else if err == nil && letter.Headers[permanentHeader] == "" && (letter.Headers[poisonHeader] == "" || !r.isPoisoned(g)) {
 				f.add(unwanted, letter.ID, "%.40q is a dead letter: %s", letter.Body, letter.Error)
 			}
 		}

@@ -27,6 +27,7 @@ const (
 //
 // Its topic has three groups, of which any may be paused. The consumers of two come and go, and
 // one of those has a rate. The third has a process that dies of poison messages.
+// The topic is listed throughout, and purged once.
 type run struct {
 	*check
 	random        *rand.Rand
@@ -39,6 +40,7 @@ type run struct {
 
 	// Each of these is zero if the backend or the harness cannot do that.
 	canPause     bool
+	purged       span
 	limitedGroup *group
 	rate         int // per ratePeriod
 	supervisor   *supervisor
@@ -103,7 +105,10 @@ func randomRun(c *check) {
 // runQuick has each kind of process killed once, and joins in the other cases' outages.
 func (r *run) runQuick() {
 	r.whilePaused(r.checkedGroups[1], func() {
-		time.Sleep(ladderDelay + time.Second)
+		backlogged := time.Now().Add(ladderDelay + time.Second)
+		time.Sleep(pauseMargin + time.Second/2)
+		r.purge()
+		sleepUntil(backlogged)
 		r.publish(dueNow("more than the rate lets start at once", 3*r.rate)...)
 		r.publishPoison()
 		time.Sleep(time.Second)
@@ -139,6 +144,7 @@ func (r *run) runSoak() {
 	rounds := count + 1
 	var upcoming []namedFault
 	time.Sleep(declareTime)
+	r.purge()
 	for round := range rounds {
 		quota := r.soakMessages * (round + 1) / rounds
 		r.traffic.setQuota(quota)

@@ -25,6 +25,8 @@ type result struct {
 	poisons, deaths int
 	// rate is one group's, per ratePeriod, and peak its most calls in ten periods.
 	rate, peak int
+
+	listings, listedWrongly, purged int
 }
 
 func newResult(seed uint64) result {
@@ -34,6 +36,9 @@ func newResult(seed uint64) result {
 // count adds a message whose Publish returned nil.
 func (r *result) count(s *idHistory) {
 	r.messages++
+	if s.withdrawnBy == purgedLabel {
+		r.purged++
+	}
 	if s.timer != "" {
 		r.timers[cmp.Or(s.withdrawnBy, "left alone")]++
 	}
@@ -41,8 +46,9 @@ func (r *result) count(s *idHistory) {
 
 const resultHeader = "| Backend | Seed | Messages | Handler calls | Faults survived | Lost | Early | Wrongly delivered " +
 	"| Duplicated without cause | Duplicated as allowed | By cause " +
-	"| Timer versions | Snoozes | Pauses | Poison messages | Deaths by poison | Not contained | Peak of the rate | Over the rate |\n" +
-	"|---|--:|--:|--:|---|--:|--:|--:|--:|--:|---|---|--:|--:|--:|--:|--:|--:|--:|\n"
+	"| Timer versions | Snoozes | Pauses | Poison messages | Deaths by poison | Not contained | Peak of the rate | Over the rate " +
+	"| Listings | Listed wrongly | Purged |\n" +
+	"|---|--:|--:|--:|---|--:|--:|--:|--:|--:|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n"
 
 // row is a line of a Markdown table. It names the backend by its package's folder, where go test runs.
 func (r *result) row() string {
@@ -55,7 +61,7 @@ func (r *result) row() string {
 		filepath.Base(folder), r.seed, r.messages, r.calls, fmt.Sprintf("%d of %d: %s", survived, r.injected, kinds),
 		r.violations[lost], r.violations[early], r.violations[unwanted] + r.violations[altered], r.violations[duplicated], excused, causes,
 		fmt.Sprintf("%d: %s", versions, fates), r.snoozes, r.pauses, r.poisons, r.deaths, r.violations[uncontained],
-		fmt.Sprint(10*r.peak/max(r.rate, 1), "%"), r.violations[tooFast],
+		fmt.Sprint(10*r.peak/max(r.rate, 1), "%"), r.violations[tooFast], r.listings, r.listedWrongly, r.purged,
 	} {
 		row += " " + strings.TrimSuffix(fmt.Sprint(cell), ": ") + " |"
 	}

@@ -35,6 +35,7 @@ const (
 	shortLease = 2 * time.Second
 
 	pollInterval    = 20 * time.Millisecond
+	reportInterval  = 400 * time.Millisecond // between calls that may scan
 	concurrentCases = 28
 )
 

@@ -40,6 +40,11 @@ type client interface {
 	Pause(ctx context.Context, topic, group string) error
 	Resume(ctx context.Context, topic, group string) error
 	Ping(ctx context.Context) error
+	Topics(ctx context.Context) ([]string, error)
+	Waiting(ctx context.Context, topic string, f delay.Filter) iter.Seq2[delay.Pending, error]
+	Lookup(ctx context.Context, topic string, id delay.ID) (delay.Pending, error)
+	Inspect(ctx context.Context, topic string) (delay.Report, error)
+	Purge(ctx context.Context, topic string) error
 	Close() error
 }
 
@@ -55,6 +60,8 @@ type suite struct {
 	mainNamespace, timedNamespace, crashNamespace string
 	// One case has this to itself before the outages, and another during them.
 	spareNamespace string
+	// A mover may disturb what a namespace's topics share. Cases move some topics out of the first, and one case all of the second.
+	exportNamespace, wholeNamespace string
 
 	timeline    *timeline
 	incidents   *incidentLog
@@ -92,17 +99,19 @@ func newSuite(h Harness, settings settings) *suite {
 		newClient: func(b driver.Backend, opts ...delay.Option) client {
 			return delay.New(b, opts...)
 		},
-		mainNamespace:  run + "a.b",
-		timedNamespace: run + "a_b",
-		crashNamespace: run + "A.b",
-		spareNamespace: run + "a-b",
-		timeline:       newTimeline(h, settings, incidents),
-		incidents:      incidents,
-		stalls:         startStallMeter(),
-		log:            log,
-		slots:          make(chan struct{}, concurrentCases),
-		bulk:           make(chan struct{}, 1),
-		shared:         &sharedClients{byKey: map[sharedKey]*sharedClient{}},
+		mainNamespace:   run + "a.b",
+		timedNamespace:  run + "a_b",
+		crashNamespace:  run + "A.b",
+		spareNamespace:  run + "a-b",
+		exportNamespace: run + "a.B",
+		wholeNamespace:  run + "A.B",
+		timeline:        newTimeline(h, settings, incidents),
+		incidents:       incidents,
+		stalls:          startStallMeter(),
+		log:             log,
+		slots:           make(chan struct{}, concurrentCases),
+		bulk:            make(chan struct{}, 1),
+		shared:          &sharedClients{byKey: map[sharedKey]*sharedClient{}},
 	}
 }
 
@@ -120,6 +129,8 @@ func (s *suite) runCase(r reporter, tc testCase, position *position) {
 		c.namespace = s.timedNamespace
 	case tc.traits&killsProcesses != 0:
 		c.namespace = s.crashNamespace
+	case tc.traits&exports != 0:
+		c.namespace = s.exportNamespace
 	}
 	var cancel context.CancelFunc
 	c.ctx, cancel = context.WithCancel(context.Background())

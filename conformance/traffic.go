@@ -23,6 +23,8 @@ type traffic struct {
 	random  *rand.Rand
 	serial  int
 	timers  bool // the backend has them
+	// listings may be read once the traffic has stopped.
+	listings []listing
 
 	rate, quota, published atomic.Int64
 	stop                   func()
@@ -55,6 +57,9 @@ func startTraffic(r *run) *traffic {
 	ctx, cancel := context.WithCancel(r.ctx)
 	var running sync.WaitGroup
 	running.Go(func() { t.generate(ctx, &running) })
+	if hasOptional[driver.Lister](r.check) {
+		running.Go(func() { t.keepListing(ctx) })
+	}
 	t.stop = func() {
 		cancel()
 		running.Wait()

@@ -31,6 +31,14 @@ var (
 
 func attempts(each ...int) deliveryCount { return deliveryCount{len(each), len(each), each} }
 
+// orMoreIf allows repeats after a failed call, which is no incident.
+func (d deliveryCount) orMoreIf(failed bool) deliveryCount {
+	if failed {
+		return deliveryCount{least: d.least, most: withCause - 1}
+	}
+	return d
+}
+
 type expectation struct {
 	deliveryCount
 	message delay.Message

@@ -42,7 +42,7 @@ var mayImport = map[string][]string{
 	"backends/kafka":    {"delay", shared, logengine}, // a forwarder is a delay.Handler
 	"backends/rabbitmq": {"delay", shared, logengine},
 	"backends/all":      {"backends"},
-	"conformance":       {"delay", shared, move},
+	"conformance":       {"delay", shared, move, "backends/memory"}, // the other broker of a move
 
 	cli:        {"delay", "backends", shared, move},
 	"cmd":      {"delay", "backends", shared, move, cli},
