@@ -28,8 +28,9 @@ func (b *backend) Stats(ctx context.Context, topic string) (driver.Stats, error)
 	groups, _ := counts[2].([]any)
 	for _, group := range groups {
 		fields, _ := group.([]any)
-		stats.Groups = append(stats.Groups,
-			driver.GroupStats{Name: textAt(fields, 0), Due: numberAt(fields, 1), Dead: numberAt(fields, 2)})
+		stats.Groups = append(stats.Groups, driver.GroupStats{
+			Name: textAt(fields, 0), Due: numberAt(fields, 1), Dead: numberAt(fields, 2), Retrying: numberAt(fields, 3),
+		})
 	}
 	return stats, nil
 }
@@ -92,6 +93,12 @@ func (b *backend) redriveOrDiscard(ctx context.Context, topic, group, action str
 			return total, err
 		}
 	}
+}
+
+// Purge is one atomic script, so it needs no clock and does not wait.
+func (b *backend) Purge(ctx context.Context, topic string) error {
+	_, err := b.write(ctx, purgeScript, topic, "", append(scriptArgs(2), b.name, b.purges.Add(1)))
+	return err
 }
 
 func (b *backend) DeleteGroup(ctx context.Context, topic, group string) error {

@@ -10,9 +10,12 @@ import (
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/cli/workload"
+	"github.com/anydelay/anydelay/internal/shared/payload"
 	"github.com/anydelay/anydelay/internal/testkit/broker"
 )
 
@@ -205,5 +208,50 @@ func BenchmarkMillionWaiting(tb *testing.B) {
 		b.ReportMetric(bytes, "B/message-of-1M")
 		b.ReportMetric(publish/fewPublish, "publish-1M/100k")
 		b.ReportMetric(p99/fewP99, "p99-1M/100k")
+	}
+}
+
+// BenchmarkMove wants export/publish and import/publish of 0.5 or more.
+func BenchmarkMove(tb *testing.B) {
+	b := newBench(tb)
+	for b.Loop() {
+		check(b, b.raw.ConfigSet(b.ctx, "auto-aof-rewrite-percentage", "0").Err())
+		backend, err := newBackend(b.raw, Config{})
+		check(b, err)
+		for name, timers := range map[string]bool{"plain": false, "timer": true} {
+			topic := b.newTopic()
+			var publish float64
+			server := b.serverTime(burst, func() {
+				publish = b.publish(topic, workload.Publishing{Count: burst, Callers: 2, Batch: 1000, Timers: timers, Due: workload.In(time.Hour)})
+			})
+			b.ReportMetric(server, "server-µs/"+name+"-publish")
+			measure := func(what string, work func()) {
+				began := time.Now()
+				b.ReportMetric(b.serverTime(burst, work), "server-µs/"+name+"-"+what)
+				b.ReportMetric(burst/time.Since(began).Seconds()/publish, name+"-"+what+"/publish")
+			}
+			batches := make(chan driver.Batch, burst)
+			measure("export", func() {
+				_, err := backend.Export(b.ctx, []string{topic.Name}, false, func(_ context.Context, batch driver.Batch) error {
+					batches <- batch
+					return nil
+				})
+				check(b, err)
+			})
+			close(batches)
+			measure("import", func() {
+				var importers errgroup.Group
+				importers.SetLimit(concurrentExports)
+				for batch := range batches {
+					importers.Go(func() error {
+						for i := range batch.Items {
+							batch.Items[i].Timer, batch.Items[i].Stamp = payload.TimerOf(batch.Items[i].Payload), stampNow()
+						}
+						return backend.Import(b.ctx, topic.Name, time.Now(), batch.Items)
+					})
+				}
+				check(b, importers.Wait())
+			})
+		}
 	}
 }

@@ -15,13 +15,13 @@ import (
 func scriptArgs(more int) []any { return make([]any, 2, 2+more) }
 
 // run runs a script on a topic, and returns early if ctx ends.
-func (b *backend) run(ctx context.Context, script *goredis.Script, topic, group string, args []any) (any, error) {
+func (b *backend) run(ctx context.Context, script *script, topic, group string, args []any) (any, error) {
 	return await(ctx, b, func() (any, error) { return b.eval(ctx, b.client, script, topic, group, args) })
 }
 
 // write is run for a change that must last, such as a Put or a Cancel. It keeps a topic's writes in order,
 // and waits for replicas or the disk if that is configured.
-func (b *backend) write(ctx context.Context, script *goredis.Script, topic, group string, args []any) (any, error) {
+func (b *backend) write(ctx context.Context, script *script, topic, group string, args []any) (any, error) {
 	return b.inOrder(ctx, topic, func() (reply any, err error) {
 		if b.durability == nil {
 			return b.eval(ctx, b.client, script, topic, group, args)
@@ -53,12 +53,12 @@ func (b *backend) inOrder(ctx context.Context, target string, write func() (any,
 
 // eval runs a script with the keys of the topic's cached groups. If that list is out of date, the script
 // returns the current one instead of running, and eval tries again with it.
-func (b *backend) eval(ctx context.Context, client goredis.Scripter, script *goredis.Script, topic, group string, args []any) (any, error) {
+func (b *backend) eval(ctx context.Context, client goredis.Scripter, script *script, topic, group string, args []any) (any, error) {
 	keys := b.topics.get(topic)
 	for {
 		args[0], args[1] = keys.groupList, group
 		// Run sends the source if the server has forgotten it.
-		reply, err := script.Run(ctx, client, keys.names, args...).Result()
+		reply, err := script.Run(ctx, client, keys.with(script.ownParts), args...).Result()
 		stored, stale := reply.(string)
 		if !stale {
 			return reply, err

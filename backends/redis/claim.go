@@ -165,10 +165,14 @@ func (s *subscription) settleMisplaced(ctx context.Context, l *heldLease, mispla
 		return err
 	}
 	if foreign > 0 {
-		s.backend.logger.Warn("set aside entries that are not messages", "topic", s.topic, "count", foreign,
-			"key", keyPrefix(s.backend.topics.namespace, s.topic)+"foreign")
+		s.backend.logForeign(s.topic, foreign)
 	}
 	return nil
+}
+
+func (b *backend) logForeign(topic string, count int) {
+	b.logger.Warn("set aside entries that are not messages", "topic", topic, "count", count,
+		"key", keyPrefix(b.topics.namespace, topic)+"foreign")
 }
 
 // withGrace returns a context that ends some time after its parent.

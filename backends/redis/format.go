@@ -1,12 +1,15 @@
 package redis
 
 import (
+	"crypto/rand"
+	"encoding/binary"
 	"strconv"
 	"strings"
 	"time"
 	"unsafe"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
 // failureInfo is a value in a group's failures hash: what the group knows of a message that has run.
@@ -62,6 +65,33 @@ func parseWakeUp(message string) (due time.Time, group string) {
 	return time.UnixMicro(int64(micros)), group
 }
 
+// randomName returns 16 letters and digits.
+func randomName() string { return rand.Text()[:16] }
+
+const stampSize = 12
+
+func appendStamp(packed []byte, stamp driver.Stamp) []byte {
+	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(packed, uint64(max(stamp.Clock, 0))), stamp.Origin)
+}
+
+// stampAt returns the zero stamp beyond the end.
+func stampAt(packed []byte, i int) driver.Stamp {
+	if len(packed) < stampSize*(i+1) {
+		return driver.Stamp{}
+	}
+	packed = packed[stampSize*i:]
+	return driver.Stamp{Clock: int64(binary.BigEndian.Uint64(packed)), Origin: binary.BigEndian.Uint32(packed[8:])}
+}
+
+// cursor is a place in a sorted set, as scripts/pages.lua takes and returns it.
+// The zero cursor is the beginning in a call, and the end in a reply.
+type cursor struct{ score, member string }
+
+func parseCursor(reply any) cursor {
+	fields, _ := reply.([]any)
+	return cursor{textAt(fields, 0), textAt(fields, 1)}
+}
+
 func packIDs(ids []driver.ID) []byte {
 	packed := make([]byte, 0, len(ids)*len(driver.ID{}))
 	for _, id := range ids {
@@ -95,7 +125,7 @@ func (e entries) failure(i int) failureInfo { return parseFailureInfo(textAt(e.f
 
 func (e entries) note(i int) (note []byte, redelivered bool) {
 	note, redelivered = parseNote(textAt(e.notes, i))
-	if textAt(e.failures, i) == "" {
+	if !e.attempted(i) {
 		note = nil // the first release left it behind, when it removed or redrove a message with this ID
 	}
 	return note, redelivered
@@ -110,6 +140,23 @@ func (e entries) record(i int) (driver.Record, bool) {
 	copy(record.ID[:], member)
 	return record, len(member) == len(record.ID)
 }
+
+// pending returns an entry as a group's copy, or with no group as everyone's. It returns false for
+// one that is no message: that has no ID, or is due after now with no payload or beyond the longest delay.
+func (e entries) pending(i int, group string, now time.Time) (driver.Pending, bool) {
+	record, isID := e.record(i)
+	failure := e.failure(i)
+	p := driver.Pending{Record: record, At: record.ID.Due(), Group: group, Failures: failure.failures, Error: failure.reason}
+	if failure.at.After(p.At) {
+		p.At = failure.at
+	}
+	p.Note, _ = e.note(i)
+	ahead := p.At.Sub(now) - maxScoreSkew
+	return p, isID && ahead <= limits.Delay && (ahead <= 0 || len(record.Payload) > 0 || e.lacksPayloads())
+}
+
+// attempted reports whether the group knows of an attempt at an entry.
+func (e entries) attempted(i int) bool { return textAt(e.failures, i) != "" }
 
 func textAt(values []any, i int) string {
 	if i >= len(values) {

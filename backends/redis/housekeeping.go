@@ -56,5 +56,6 @@ func (b *backend) RemoveNamespace(ctx context.Context, used driver.Usage) error 
 			return err
 		}
 	}
-	return nil
+	_, err := await(ctx, b, func() (int64, error) { return b.client.Del(ctx, identityKey(b.topics.namespace)).Result() })
+	return err
 }

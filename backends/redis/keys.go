@@ -3,6 +3,7 @@ package redis
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 
@@ -14,6 +15,20 @@ var (
 	topicParts = []string{"meta", "scheduled", "payloads", "foreign", "producers", "timers", "versions", "letters", "redriven"}
 	groupParts = []string{"queue", "claimed", "leases", "failures", "dead", "notes", "starts"}
 )
+
+// stampShards is SHARDS of scripts/stamps.lua.
+const stampShards = 16
+
+// withStamps adds the last parts of the keys that hold stamps.
+func withStamps(parts ...string) []string {
+	for shard := range stampShards {
+		parts = append(parts, fmt.Sprintf("stamps:%d:0", shard), fmt.Sprintf("stamps:%d:1", shard))
+	}
+	return parts
+}
+
+// identityKey is the one key that belongs to no topic.
+func identityKey(namespace string) string { return namespace + ":identity" }
 
 // keyPrefix begins all of a topic's names. The braces put them on one cluster node.
 func keyPrefix(namespace, topic string) string { return namespace + ":{" + topic + "}:" }
@@ -35,11 +50,21 @@ func parseGroupList(list string) (names []string, ok bool) {
 	return names, true
 }
 
-// topicKeys is every key of a topic, as of one list of groups. It never changes.
+// topicKeys is the keys that every script on a topic takes, as of one list of groups. It never changes.
 type topicKeys struct {
+	prefix    string
 	groupList string
 	groups    int
 	names     []string
+}
+
+// with returns the names, followed by those that end in parts.
+func (k *topicKeys) with(parts []string) []string {
+	names := slices.Grow(slices.Clip(k.names), len(parts))
+	for _, part := range parts {
+		names = append(names, k.prefix+part)
+	}
+	return names
 }
 
 // batchSize is how many messages, up to most, one script may handle without blocking the server for long.
@@ -78,7 +103,7 @@ func (c *topicCache) update(topic, groupList string) (*topicKeys, error) {
 
 func (c *topicCache) store(topic, groupList string, groups []string) *topicKeys {
 	prefix := keyPrefix(c.namespace, topic)
-	keys := &topicKeys{groupList: groupList, groups: len(groups)}
+	keys := &topicKeys{prefix: prefix, groupList: groupList, groups: len(groups)}
 	for _, part := range topicParts {
 		keys.names = append(keys.names, prefix+part)
 	}

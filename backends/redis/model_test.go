@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -82,12 +83,13 @@ func TestAgainstModel(t *testing.T) {
 			"join": m.createGroup, "delete": m.delete, "claim": m.claim, "claim again": m.claim,
 			"settle": m.settleOne, "settle again": m.settleOne, "expire": m.expire, "redrive or discard": m.redriveOrDiscard,
 			"pause": m.setPaused, "churn": m.churn, "churn again": m.churn,
+			"purge": m.purgeSometimes, "move out and back": m.moveOutAndBack,
 		})
 		for name := range m.groups {
 			check(t, m.DeleteGroup(m.ctx, testTopic, name))
 		}
 		m.cancel(slices.Concat(slices.Collect(maps.Keys(m.scheduled)), slices.Collect(maps.Keys(m.kept)))...)
-		m.wantKeys()
+		m.wantLastingKeys()
 	})
 }
 
@@ -397,8 +399,69 @@ func (m *model) redriveOrDiscardIn(t *rapid.T, name string, g *modelGroup, redri
 	}
 }
 
+func (m *model) purgeSometimes(t *rapid.T) {
+	if rapid.IntRange(0, 3).Draw(t, "purge") < 3 {
+		t.Skip("it would keep the topic too small")
+	}
+	check(t, m.backend().Purge(m.ctx, testTopic))
+	for _, id := range m.allIDs {
+		m.remove(id)
+	}
+}
+
+// moveOutAndBack changes nothing, but that no copy counts as redelivered, unless take fails.
+func (m *model) moveOutAndBack(t *rapid.T) {
+	if rapid.Bool().Draw(t, "take fails") {
+		_, err := m.backend().Export(m.ctx, []string{testTopic}, false, func(context.Context, driver.Batch) error { return errRefusedBatch })
+		if err != nil && !errors.Is(err, errRefusedBatch) {
+			t.Fatalf("Export: %v", err)
+		}
+		return
+	}
+	items, left := m.export(nil)
+	for _, g := range m.groups {
+		for _, s := range g.shares {
+			if s.holder != nil {
+				left--
+			} else {
+				s.redelivered = false
+			}
+		}
+	}
+	if left != 0 {
+		t.Fatalf("%d copies are left beyond those that consumers hold", left)
+	}
+	for i := range items {
+		items[i].Timer = m.timerOf[items[i].ID]
+	}
+	check(t, m.raw.Del(m.ctx, m.prefix+"purged").Err())
+	m.importItems(items...)
+}
+
+func (m *model) compareWaiting(t *rapid.T) {
+	for _, id := range []driver.ID{{}, rapid.SampledFrom(m.allIDs).Draw(t, "look up")} {
+		var want []string
+		for _, its := range m.allIDs {
+			if id != (driver.ID{}) && its != id && m.timerOf[its] != id {
+				continue
+			}
+			if m.scheduled[its] {
+				want = append(want, m.payloads[its])
+			}
+			for name, g := range m.groups {
+				if s := g.shares[its]; s != nil && s.waiting {
+					want = append(want, fmt.Sprintf("%s/%s/%d/%s/%s", m.payloads[its], name, s.failures, s.reason, s.note))
+				}
+			}
+		}
+		slices.Sort(want)
+		m.wantWaiting(driver.Query{ID: id}, want...)
+	}
+}
+
 func (m *model) compare(t *rapid.T) {
 	m.compareStats(t)
+	m.compareWaiting(t)
 	live := maps.Clone(m.scheduled)
 	maps.Copy(live, m.kept)
 	for name, g := range m.groups {
@@ -479,7 +542,9 @@ func (m *model) compareStats(t *rapid.T) {
 		for _, s := range g.shares {
 			if s.dead {
 				counts.Dead++
-			} else if !s.waiting {
+			} else if s.waiting {
+				counts.Retrying++
+			} else {
 				counts.Due++
 			}
 		}

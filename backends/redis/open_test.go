@@ -130,6 +130,7 @@ func TestManualsAccountIsEnough(t *testing.T) {
 	r := &fixture{t: t, ctx: t.Context(), raw: raw, namespace: "shop", prefix: keyPrefix("shop", testTopic)}
 	r.open("redis://shop:" + secret + "@" + server.Addr() + "?namespace=shop&client_name=till&wait_aof=on")
 	r.runEveryScript()
+	r.runMoveScripts()
 	check(t, r.idle("other").Close(r.ctx))
 	eventually(t, "the channel is left", func() bool { return len(raw.PubSubChannels(r.ctx, "*other*").Val()) == 0 })
 	if !strings.Contains(raw.ClientList(r.ctx).Val(), "name=till") {
@@ -185,7 +186,15 @@ func TestServerSettings(t *testing.T) {
 	check(t, err)
 	wantWarnings(r)
 
-	openAs(firstRules).runEveryScript()
+	r = openAs(firstRules)
+	r.runEveryScript()
+	_, err = r.backend().Topics(r.ctx)
+	wantError(t, err, driver.ErrRefused, "scan")
+	_, err = r.backend().Identity(r.ctx)
+	wantError(t, err, driver.ErrRefused, "+pexpireat")
+	wantError(t, r.backend().Purge(r.ctx, testTopic), driver.ErrRefused, "+pexpireat")
+	wantError(t, r.backend().Apply(r.ctx, testTopic, driver.Change{Put: []driver.Record{versionIn("chat", 0, "x")}}), driver.ErrRefused, "+pexpireat")
+	r.wantKeys()
 	wantWarnings(openAs(firstRules+" -info"), "INFO is not allowed")
 	r = openAs(firstRules + " resetchannels")
 	wantError(t, r.Put(r.ctx, testTopic, []driver.Record{recordIn(0, "x")}), driver.ErrRefused, "channel")
@@ -195,6 +204,11 @@ func TestServerSettings(t *testing.T) {
 
 	check(t, raw.ConfigSet(r.ctx, "maxmemory-policy", "volatile-lru").Err())
 	wantWarnings(openAs(firstRules))
+	check(t, raw.ConfigSet(r.ctx, "maxmemory", "1gb").Err())
+	r = openAs(firstRules + " +pexpireat")
+	_, err = r.backend().Identity(r.ctx)
+	check(t, err)
+	wantWarnings(r, "may evict stamps")
 	check(t, raw.Do(r.ctx, "CONFIG", "SET", "maxmemory-policy", "allkeys-lru", "appendonly", "no").Err())
 	wantWarnings(openAs(firstRules), "allkeys-lru", "appendonly")
 }
@@ -206,6 +220,7 @@ func TestOtherServers(t *testing.T) {
 			server := broker.ForTest(t, broker.Redis, option)
 			r := newFixtureOn(t, server)
 			r.runEveryScript()
+			r.runMoveScripts()
 			_, err := r.Redrive(r.ctx, testTopic, "none", nil)
 			wantError(t, err, driver.ErrNoGroup, `"none"`)
 			described, err := r.Backend.(*backend).Describe(r.ctx)

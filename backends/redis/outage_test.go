@@ -73,7 +73,7 @@ func testIdleConsumerIsQuiet(t *testing.T) {
 	_, err := sub.claim(r.ctx, roomy)
 	check(t, err)
 	poll := commandsRun(t, r.raw) - before
-	if rate := float64(poll)/maxPollInterval.Seconds() + 1/pingInterval.Seconds(); rate > 1 {
+	if rate := float64(poll)/maxPollInterval.Seconds() + 1/pingInterval.Seconds() + 1/heartbeatInterval.Seconds(); rate > 1 {
 		t.Errorf("%.2f commands a second, with %d in a poll", rate, poll)
 	}
 }

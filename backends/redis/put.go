@@ -2,7 +2,6 @@ package redis
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
@@ -36,7 +35,7 @@ func (pool *producerPool) get() (p producer) {
 	if last := len(pool.idle) - 1; last >= 0 {
 		p, pool.idle = pool.idle[last], pool.idle[:last]
 	} else {
-		p.id = rand.Text()[:16]
+		p.id = randomName()
 	}
 	p.sequence = max(p.sequence+2, time.Now().UnixMicro()&^1)
 	return p

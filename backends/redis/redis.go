@@ -22,6 +22,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -72,7 +73,13 @@ type backend struct {
 	lease      time.Duration
 	logger     *slog.Logger
 	topics     topicCache
+	name       string // random
 
+	purges         atomic.Int64 // how many calls of Purge there have been
+	evictsExpiring atomic.Bool  // a full server would evict the keys that expire
+
+	closing    context.Context // ends with Close
+	beginClose context.CancelFunc
 	notifier   notifier
 	producers  producerPool
 	abandoned  abandonedWrites
@@ -86,6 +93,9 @@ var _ interface {
 	driver.RateKeeper
 	driver.StartKeeper
 	driver.Pinger
+	driver.Lister
+	driver.Purger
+	driver.Mover
 } = (*backend)(nil)
 
 func newBackend(client goredis.UniversalClient, config Config) (*backend, error) {
@@ -108,7 +118,9 @@ func newBackend(client goredis.UniversalClient, config Config) (*backend, error)
 		durability: durability,
 		logger:     logger,
 		topics:     topicCache{namespace: namespace},
+		name:       randomName(),
 	}
+	b.closing, b.beginClose = context.WithCancel(context.Background())
 	b.notifier = notifier{backend: b, conns: map[string]*pubsubConn{}}
 	return b, nil
 }
@@ -163,6 +175,7 @@ func (b *backend) Ping(ctx context.Context) error {
 const closeWait = 15 * time.Second
 
 func (b *backend) Close() error {
+	b.beginClose()
 	var err error
 	if b.dialer != nil {
 		err = b.client.Close()

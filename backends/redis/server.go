@@ -97,6 +97,9 @@ func (b *backend) checkNode(
 		return 0, err
 	}
 	warnOfSettings(info, sent, warn)
+	if strings.HasPrefix(info["maxmemory_policy"], "volatile-") && info["maxmemory"] != "0" {
+		b.evictsExpiring.Store(true)
+	}
 	if b.durability != nil {
 		if err := b.durability.check(ctx, node, info, warn); err != nil {
 			return 0, err
@@ -123,7 +126,7 @@ func checkKind(info map[string]string, inCluster bool) error {
 }
 
 func warnOfSettings(info map[string]string, asked time.Time, warn func(string, ...any)) {
-	// The volatile policies take only keys that expire, and these never do.
+	// The volatile policies take only keys that expire, and those that hold messages never do.
 	if policy := info["maxmemory_policy"]; strings.HasPrefix(policy, "allkeys-") {
 		warn("Redis may evict waiting messages when it is full: set maxmemory-policy to noeviction", "policy", policy)
 	}

@@ -245,9 +245,10 @@ func TestEveryScriptCanRunTwice(t *testing.T) {
 		return next(ctx, cmd)
 	})
 	r.runEveryScript()
+	r.runMoveScripts()
 }
 
-// runEveryScript takes messages through every script.
+// runEveryScript takes messages through every script that the first release's permissions allow.
 func (r *fixture) runEveryScript() {
 	sub := r.subscribe("g")
 	cancelled := recordIn(0, "cancelled")

@@ -24,6 +24,7 @@ type subscription struct {
 	backend      *backend
 	topic, group string
 	timer        pollTimer
+	heartbeat    *heartbeat
 
 	// Only Fetch and Close use these.
 	listener   *listener
@@ -55,6 +56,7 @@ func (b *backend) Subscribe(ctx context.Context, topic, group string) (driver.Su
 	s := &subscription{backend: b, topic: topic, group: group, timer: pollTimer{rescheduled: concur.NewSignal()}}
 	s.timer.setWakeLead(nearLead.wake)
 	_ = s.listen(ctx) // Fetch tries again, and reports the error
+	s.heartbeat = b.startHeartbeat(ctx, topic, group)
 	return s, nil
 }
 
@@ -158,5 +160,8 @@ func (s *subscription) Close(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, claimGrace)
 	defer cancel()
 	_ = s.releasePending(ctx)
+	if s.heartbeat != nil {
+		s.heartbeat.leave(ctx)
+	}
 	return nil
 }

@@ -185,6 +185,9 @@ func testWaitInACluster(t *testing.T) {
 		})
 	}
 	topics.Wait()
+	if names, err := r.backend().Topics(r.ctx); len(names) != 8 {
+		t.Errorf("the topics of both nodes are %q, %v", names, err)
+	}
 	for _, r.raw = range nodes {
 		if n := r.clients("pubsub"); n != 1 {
 			t.Errorf("a node has %d pub/sub connections, want 1", n)

@@ -1,3 +1,3 @@
 std = "lua51"
-read_globals = { "redis", "KEYS", "ARGV" }
+read_globals = { "redis", "struct", "KEYS", "ARGV" }
 exclude_files = { "**/redis.d.lua" }

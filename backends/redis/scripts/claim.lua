@@ -9,7 +9,7 @@
 -- unless the link is slow: then the second round trip would cost more.
 -- For a paused group it claims nothing, and returns 0.
 -- Run again with the same token, it returns the claims that the lease still holds, with payloads.
-local topic = require('topic')
+local topic, delivery = require('topic'), require('delivery')
 local early_reply = topic.open()
 if early_reply then return early_reply end
 local group = topic.group
@@ -21,51 +21,17 @@ local max_count, max_bytes, step = tonumber(ARGV[6]) or 1, tonumber(ARGV[7]) or 
 local now = topic.now()
 local horizon = math.max(topic.clamped_now(), tonumber(ARGV[5]) or 0)
 
-local next_expiry, oldest = topic.first_entry(group.leases)
+local next_expiry = topic.first_entry(group.leases)
 if next_expiry < math.huge and call('ZSCORE', group.leases, token) then
   return { 0, -1, horizon, topic.read(group, call('ZRANGE', group.claimed, token, token, 'BYSCORE')) }
 end
 if call('HEXISTS', group.failures, 'paused') == 1 then return 0 end
-
---- Notes that the IDs' consumer may have died. A note's first byte says so, and the rest stays.
----@param ids string[] at least one
-local function mark_redelivered(ids)
-  local entries = {}
-  for i, note in ipairs(call('HMGET', group.notes, unpack(ids))) do
-    entries[2 * i - 1], entries[2 * i] = ids[i], '1' .. string.sub(note or '', 2)
-  end
-  call('HSET', group.notes, unpack(entries))
-end
-
-local budget = step
-while next_expiry <= now and budget > 0 do
-  local requeued = topic.end_lease(group, oldest)
-  if #requeued > 0 then mark_redelivered(requeued) end
-  budget = budget - #requeued - 5
-  next_expiry, oldest = topic.first_entry(group.leases)
-end
+if next_expiry <= now then next_expiry = delivery.end_expired_leases(group, step) end
 
 ---@param ids string[] at least one
 local function lease(ids)
   call('ZADD', group.leases, format_int(now + ARGV[4]), token)
   topic.add(group.claimed, token, ids)
-end
-
---- The groups that get a message with this due time, and the last due time that has the same groups.
----@param due number
----@return Group[], number
-local function recipients(due)
-  local groups, last = {}, horizon
-  for _, other in ipairs(topic.groups) do
-    if not other.deleted then
-      if other.since <= math.max(due, 0) then
-        groups[#groups + 1] = other
-      else
-        last = math.min(last, other.since - 1)
-      end
-    end
-  end
-  return groups, last
 end
 
 --- Moves the first scheduled messages to their groups. With direct, this group's
@@ -74,7 +40,7 @@ end
 ---@param direct boolean
 ---@return string[] claimed
 local function move(due, direct)
-  local groups, last = recipients(due)
+  local groups, last = delivery.recipients(due, horizon)
   if #groups == 0 then
     topic.drop_unowned(step)
     return {}
@@ -86,13 +52,7 @@ local function move(due, direct)
     ids = topic.limit_bytes(ids, max_bytes)
     lease(ids)
   end
-  if not direct or #groups > 1 then
-    local entries = call('ZRANGE', topic.scheduled, 0, #ids - 1, 'WITHSCORES')
-    for i = 1, #entries, 2 do entries[i], entries[i + 1] = entries[i + 1], entries[i] end
-    for _, other in ipairs(groups) do
-      if not direct or other ~= group then call('ZADD', other.queue, unpack(entries)) end
-    end
-  end
+  if not direct or #groups > 1 then delivery.enqueue_first(#ids, groups, direct and group or nil) end
   call('ZREMRANGEBYRANK', topic.scheduled, 0, #ids - 1)
   return direct and ids or {}
 end

@@ -1,4 +1,5 @@
 -- Removes part of what a deleted group left, and finally the group itself.
+-- KEYS end with consumers.
 -- ARGV: 3 the most messages to remove.
 -- Returns 1 if there is more to do, else 0. It never touches a live group.
 local topic = require('topic')
@@ -18,6 +19,9 @@ for position, group in ipairs(topic.groups) do
     end
     if topic.drop_unowned(step) > 0 then return 1 end
     call('UNLINK', group.leases, group.failures, group.notes, group.starts)
+    for _, consumer in ipairs(call('ZRANGE', KEYS[#KEYS], 0, -1)) do
+      if #topic.groups == 1 or string.match(consumer, '^%S*') == group.name then call('ZREM', KEYS[#KEYS], consumer) end
+    end
     table.remove(topic.groups, position)
     topic.save_groups()
     topic.delete_if_empty()

@@ -37,21 +37,17 @@ local function withdraw_replaced(ids)
     call('HDEL', topic.versions, unpack(ids))
     return
   end
-  local unowned = ids
-  for _, group in ipairs(topic.groups) do
-    local live = topic.filter(group.dead, ids, false)
-    if #live > 0 then topic.withdraw(group, live) end
-    if #live < #ids then unowned = topic.filter(group.dead, unowned, false) end
-  end
-  topic.delete(unowned)
-  if #unowned < #ids then topic.add(topic.letters, '0', topic.letter_entries(ids)) end
+  if topic.withdraw_live(ids) then topic.add(topic.letters, '0', topic.letter_entries(ids)) end
 end
 
 local timers = topic.split_ids(ARGV[8])
 if #timers > 0 then
   local step = tonumber(ARGV[9]) or 1
   local redriven = topic.pop_versions(topic.redriven, timers, step)
-  if #redriven > 0 then withdraw_replaced(redriven) end
+  if #redriven > 0 then
+    call('ZREM', topic.scheduled, unpack(redriven))
+    topic.withdraw_live(redriven)
+  end
   if #redriven >= step then return -1 end
 end
 

@@ -1,8 +1,8 @@
--- What every script shares. The Go side inlines it in place of require('topic').
+-- What every script on a topic shares. The Go side inlines each module that a script requires.
 --
 -- KEYS: meta, scheduled, payloads, foreign, producers, timers, versions, letters, redriven;
 --       then queue, claimed, leases, failures, dead, notes and starts for each group, in the
---       order of ARGV[1].
+--       order of ARGV[1]; then any that the script names itself.
 -- ARGV: 1 the list of groups that the caller believes is stored;
 --       2 the group that the call concerns, or ''; the rest is the script's own.
 --
@@ -16,7 +16,8 @@
 -- A timer's version is in versions for as long as it has a payload. The last one put is
 -- also in timers. Any other lives on only as a dead letter, and is in letters, after its
 -- timer's ID. A redrive adds it to redriven too, so that the next put can withdraw it
--- without visiting the letters that are still dead.
+-- without visiting the letters that are still dead. An import can leave a timer with
+-- several live versions, and all but the last are then kept as if they were redriven.
 --
 -- A group's failures hash also has the fields 'paused' and 'reserved'. The first release
 -- deletes that key with the group, so a later group of the same name cannot inherit them.
@@ -282,6 +283,20 @@ function topic.delete(ids)
   if #ids == 0 then return end
   call('HDEL', topic.payloads, unpack(ids))
   topic.forget_versions(ids)
+end
+
+--- Removes IDs that are not in scheduled from every group, but for their dead letters.
+---@param ids string[] at least one
+---@return boolean any_dead
+function topic.withdraw_live(ids)
+  local unowned = ids
+  for _, group in ipairs(topic.groups) do
+    local live = topic.filter(group.dead, ids, false)
+    if #live > 0 then topic.withdraw(group, live) end
+    if #live < #ids then unowned = topic.filter(group.dead, unowned, false) end
+  end
+  topic.delete(unowned)
+  return #unowned < #ids
 end
 
 --- Cleans up after IDs that have left a group, and deletes the payloads that no other group has.
