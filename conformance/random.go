@@ -106,7 +106,7 @@ func randomRun(c *check) {
 func (r *run) runQuick() {
 	r.whilePaused(r.checkedGroups[1], func() {
 		backlogged := time.Now().Add(ladderDelay + time.Second)
-		time.Sleep(pauseMargin + time.Second/2)
+		time.Sleep(pauseMargin)
 		r.purge()
 		sleepUntil(backlogged)
 		r.publish(dueNow("more than the rate lets start at once", 3*r.rate)...)

@@ -31,6 +31,9 @@ func (t *traffic) drawTimerCalls(client int) []plannedCall {
 			cancel: t.random.IntN(5) < 2, target: cancelTarget(t.random.IntN(int(cancelTargets))),
 		})
 	}
+	if len(calls) == 2 && !calls[1].cancel { // the rarest of the sequences would otherwise be missing from a short run
+		calls = append(calls, plannedCall{client: client, cancel: true, target: firstVersion})
+	}
 	return calls
 }
 
