@@ -2,7 +2,7 @@ version: "2"
 
 run:
   timeout: 10m
-  build-tags: [clusters, upgrade]
+  build-tags: [clusters, move, upgrade]
 
 linters:
   default: standard

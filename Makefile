@@ -7,7 +7,7 @@ RACE := -race -vet=off -gcflags=modernc.org/...=-d=checkptr=0
 # RabbitMQ's tests take longest, so they go first. Kafka's come late, so that the two heaviest do not start together.
 PACKAGES := ./backends/rabbitmq ./backends/sqlite ./backends/redis ./internal/... ./...
 
-.PHONY: test test-quick test-upgrade test-full test-containers test-containers-short test-clusters soak \
+.PHONY: test test-quick test-upgrade test-full test-containers test-containers-short test-clusters test-move soak \
 	brokers brokers-stop compare bench api dist
 
 test:
@@ -37,6 +37,11 @@ test-containers-short:
 
 test-clusters:
 	go test -tags clusters -count=1 -timeout 60m -v $(FLAGS) ./internal/systemtest/clustertest
+
+MOVE_MESSAGES := 200000
+
+test-move:
+	go test -tags move -vet=off -count=1 -timeout 60m -v ./internal/systemtest/movetest -messages $(MOVE_MESSAGES) $(FLAGS)
 
 # Messages and faults are per backend.
 SOAK_BACKENDS := sqlite redis rabbitmq kafka
