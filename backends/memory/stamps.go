@@ -87,7 +87,7 @@ func (b *backend) Apply(_ context.Context, topic string, c driver.Change) error 
 	}
 	for _, record := range c.Put {
 		t.withdrawOlder(keyOf(record), c.Stamp, false)
-		t.store(driver.Item{Pending: driver.Pending{Record: record, At: record.ID.Due()}, Stamp: c.Stamp})
+		t.store(driver.Item{Pending: driver.Pending{Record: record, At: record.ID.Due()}, Stamp: c.Stamp}, c.Stamp)
 	}
 	t.notify()
 	return nil
@@ -106,27 +106,27 @@ func (b *backend) Import(_ context.Context, topic string, since time.Time, items
 		return driver.ErrNoGroup
 	}
 	for _, item := range items {
-		t.store(item)
+		t.store(item, driver.Stamp{Clock: since.UnixNano()})
 	}
 	t.notify()
 	return nil
 }
 
-// outranked reports whether a change or another copy has precedence over an item.
-func (h *history) outranked(item driver.Item) bool {
+// outranked reports whether a change or another copy has precedence over an item. Cancels of an unnamed ID count from since on.
+func (h *history) outranked(item driver.Item, since driver.Stamp) bool {
 	own, key := h.keys[item.ID], h.keys[keyOf(item.Record)]
 	if item.Timer != (driver.ID{}) && !item.FailedAt.IsZero() {
 		key.changed = key.cancelled
 	}
-	if !item.ID.Named() && own.cancelled != (driver.Stamp{}) {
+	if !item.ID.Named() && own.cancelled.Compare(since) > 0 {
 		return true
 	}
 	return key.changed.Compare(item.Stamp) > 0 || item.Group == "" && own.copy.Compare(item.Stamp) > 0
 }
 
 // store adds a copy, unless it is outranked.
-func (t *topic) store(item driver.Item) {
-	if t.history.outranked(item) {
+func (t *topic) store(item driver.Item, since driver.Stamp) {
+	if t.history.outranked(item, since) {
 		return
 	}
 	if item.ID.Named() || item.Timer != (driver.ID{}) {

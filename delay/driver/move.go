@@ -29,7 +29,7 @@ type Mover interface {
 	//
 	// An item is withdrawn, whether the change comes before or after it, by a change on its key with a higher
 	// stamp, and by any cancel of its own ID if that is not named. Only a cancel withdraws a timer's dead letter.
-	// Changes from before since do not matter, nor does it that this backend once exported the same ID.
+	// Changes from before since may be ignored, and it does not matter that this backend once exported the same ID.
 	//
 	// It stores nothing and fails if since is over two minutes ago, or not 2 s after the end of the topic's last
 	// Purge, or with [ErrNoGroup]. Importing an item again may repeat it. The batch is bounded as in Put.
@@ -65,7 +65,7 @@ func (s Stamp) Compare(other Stamp) int {
 type Change struct {
 	Stamp Stamp
 	// Put has named records and timers' versions. Each replaces only copies with a lower stamp,
-	// and is itself withdrawn by any change on its key that has a higher one.
+	// and is itself withdrawn by any change on its key that has a higher one. It outlives this process's earlier cancels.
 	Put []Record
 	// Replace has the keys of a Put on the other broker. It withdraws what that Put would here.
 	Replace []ID

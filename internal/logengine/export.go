@@ -46,12 +46,12 @@ func (b *Backend) Export(ctx context.Context, topics []string, everything bool, 
 	for _, topic := range topics {
 		x.topics[topic] = x.newTopicExport(topic)
 	}
-	if err := b.drainer().StartRelay(ctx); err != nil {
+	if err := b.transport.StartRelay(ctx); err != nil {
 		return nil, err
 	}
 	b.CheckTimers()
 
-	unseen, err := b.drainer().Sweep(ctx, x.sources(), everything, x.sweepPage)
+	unseen, err := b.transport.Sweep(ctx, x.sources(), everything, x.sweepPage)
 	if err != nil {
 		return nil, err
 	}
@@ -154,7 +154,7 @@ func (x *export) scan(ctx context.Context) error {
 			flush(topic)
 		}
 	}
-	err := x.backend.inventory().Scan(tasksCtx, x.sources(), func(_ context.Context, page []envelope.Record) error {
+	err := x.backend.transport.Scan(tasksCtx, x.sources(), func(_ context.Context, page []envelope.Record) error {
 		byTopic, err := x.unwrapPage(page)
 		for topic, records := range byTopic {
 			for _, r := range records {
@@ -196,7 +196,7 @@ func (x *export) countOverdueChecks(ctx context.Context) (int64, error) {
 	if err != nil || groups[checkGroup] == nil {
 		return 0, err
 	}
-	backlog, err := x.backend.inventory().Backlog(ctx, CheckTopic, groups[checkGroup], func(_ context.Context, page []envelope.Record) ([]bool, error) {
+	backlog, err := x.backend.transport.Backlog(ctx, CheckTopic, groups[checkGroup], func(_ context.Context, page []envelope.Record) ([]bool, error) {
 		byTopic, err := x.unwrapPage(page)
 		keep := make([]bool, len(page))
 		for _, records := range byTopic {

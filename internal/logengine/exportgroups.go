@@ -46,7 +46,7 @@ func (t *topicExport) exportGroups(ctx context.Context) error {
 }
 
 func (t *topicExport) backlog(ctx context.Context, g Group) (Backlog, error) {
-	return t.export.backend.inventory().Backlog(ctx, t.view.topic, g, t.view.backlogFilter(time.Now()))
+	return t.export.backend.transport.Backlog(ctx, t.view.topic, g, t.view.backlogFilter(time.Now()))
 }
 
 // exportBacklog joins a group only if its consumers will not empty it soon, since that disturbs them.
@@ -66,7 +66,7 @@ func (t *topicExport) exportBacklog(ctx context.Context, name string, g Group) (
 		return backlog.Unfinished, nil
 	}
 
-	receiver, err := t.export.backend.drainer().JoinFirst(ctx, g)
+	receiver, err := t.export.backend.transport.JoinFirst(ctx, g)
 	if err != nil {
 		return 0, err
 	}

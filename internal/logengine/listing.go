@@ -16,7 +16,7 @@ var errEnoughListed = errors.New("the listing's loop has ended")
 
 // Topics implements [driver.Lister].
 func (b *Backend) Topics(ctx context.Context) ([]string, error) {
-	topics, err := b.inventory().Topics(ctx)
+	topics, err := b.transport.Topics(ctx)
 	return slices.DeleteFunc(topics, func(topic string) bool { return topic == CheckTopic }), err
 }
 
@@ -28,7 +28,7 @@ func (b *Backend) Waiting(ctx context.Context, topic string, q driver.Query) ite
 	}
 	return func(yield func(driver.Pending, error) bool) {
 		view, began, listed, seed := b.newTopicView(topic), time.Now(), map[uint64]struct{}{}, maphash.MakeSeed()
-		err := b.inventory().Scan(ctx, slices.Compact([]string{topic, CheckTopic}), func(ctx context.Context, page []envelope.Record) error {
+		err := b.transport.Scan(ctx, slices.Compact([]string{topic, CheckTopic}), func(ctx context.Context, page []envelope.Record) error {
 			byTopic, err := b.unwrapPage(page, func(other string) bool { return other == topic })
 			if err != nil {
 				return err
@@ -60,15 +60,15 @@ func (b *Backend) Waiting(ctx context.Context, topic string, q driver.Query) ite
 
 // Inspect implements [driver.Lister].
 func (b *Backend) Inspect(ctx context.Context, topic string) (state driver.TopicState, err error) {
-	inventory, began := b.inventory(), time.Now()
-	if state.Exists, err = inventory.Exists(ctx, topic); err != nil || !state.Exists {
+	began := time.Now()
+	if state.Exists, err = b.transport.Exists(ctx, topic); err != nil || !state.Exists {
 		return state, err
 	}
-	if state.Unlisted, err = inventory.Unlisted(ctx, topic); err != nil {
+	if state.Unlisted, err = b.transport.Unlisted(ctx, topic); err != nil {
 		return state, err
 	}
 	filter := b.ownWithdrawals(topic).backlogFilter(began)
-	kept, err := inventory.Backlog(ctx, topic, nil, filter)
+	kept, err := b.transport.Backlog(ctx, topic, nil, filter)
 	if err != nil {
 		return state, err
 	}
@@ -78,7 +78,7 @@ func (b *Backend) Inspect(ctx context.Context, topic string) (state driver.Topic
 		return state, err
 	}
 	for name, g := range groups {
-		backlog, err := inventory.Backlog(ctx, topic, g, filter)
+		backlog, err := b.transport.Backlog(ctx, topic, g, filter)
 		if err != nil {
 			return state, err
 		}

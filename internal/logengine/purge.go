@@ -30,9 +30,5 @@ func (b *Backend) Purge(ctx context.Context, topic string) error {
 	if !concur.Sleep(ctx, max(time.Until(cutoff.Add(clockMargin)), time.Until(seenByAll))) {
 		return context.Cause(ctx)
 	}
-	return b.drainer().DropDue(ctx, topic)
+	return b.transport.DropDue(ctx, topic)
 }
-
-func (b *Backend) drainer() Drainer { return b.transport.(Drainer) }
-
-func (b *Backend) inventory() Inventory { return b.transport.(Inventory) }

@@ -95,10 +95,8 @@ func (t *timers) sendChecked(ctx context.Context, records []envelope.Record, gro
 	if len(checks) == 0 {
 		return direct(ctx, records)
 	}
-	if inventory, ok := t.backend.transport.(Inventory); ok {
-		if err := inventory.DeclareTopic(ctx, records[0].Topic); err != nil {
-			return nil, err
-		}
+	if err := t.backend.transport.DeclareTopic(ctx, records[0].Topic); err != nil {
+		return nil, err
 	}
 	checkWrites, err := t.publishChecks(ctx, checks)
 	if err != nil {

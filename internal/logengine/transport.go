@@ -17,6 +17,8 @@ type Transport interface {
 	driver.Pinger
 	marks.Logs
 	control.Logs
+	Inventory
+	Drainer
 	// Publish starts records on their way to every group of the topic. It returns
 	// the write of each, or an error if it sent none.
 	Publish(ctx context.Context, topic string, records []envelope.Record) ([]Write, error)
