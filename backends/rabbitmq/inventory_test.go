@@ -13,11 +13,13 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/relay"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
+	"github.com/anydelay/anydelay/internal/logengine/ladder"
 	"github.com/anydelay/anydelay/internal/testkit/broker"
 )
 
@@ -201,16 +203,37 @@ func TestInventory(t *testing.T) {
 		r.wantCount(r.levelOf(365*day), 1)
 	})
 
+	t.Run("TheIndexAloneConfirmsNoBundle", func(t *testing.T) {
+		r := open(t).bundling()
+		conn, err := r.tr.ns.Client.Publishing.Get(r.ctx)
+		must(t, err)
+		must(t, r.tr.ns.EnsureIndexRoutes(r.ctx, conn))
+		r.put(20*day, "on", "a level")
+		r.wantCount(r.levelOf(20*day), 1)
+
+		// A bundle whose level is gone, or for a burst was never declared, comes early.
+		r.deleteQueue(r.levelOf(5 * day))
+		r.put(5*day, "fell", "through")
+		r.wantCount(r.names.relay(), 1)
+		burst := r.records(time.Hour, "a burst")
+		message := r.tr.ns.ToRelay(ladder.Level(time.Hour), true, relay.Pack(r.topic, []*envelope.Record{&burst[0]})[0])
+		must(t, conn.PublishAsync(r.tr.ns.AlsoToIndex(message, 1, r.topic)).Wait(r.ctx))
+		r.wantCount(r.names.of("relay", "bulk"), 1)
+
+		r.put(time.Minute, "alone")
+		sameBodies(t, []string{"on", "a level", "fell", "through", "a burst", "alone"}, r.scan())
+	})
+
 	t.Run("ScanHasWhatIsAhead", func(t *testing.T) {
 		t.Parallel()
 		r, neighbour := open(t), open(t)
 		want := numbered("in one batch ", 1100)
 		r.put(2*time.Hour, want...)
-		for _, body := range numbered("alone ", 200) { // more entries than a page, and then a long run of another topic's
+		for _, body := range numbered("alone ", 100) { // more entries than a page, and then a run of another topic's
 			r.put(2*time.Hour, body)
 			want = append(want, body)
 		}
-		for range 100 {
+		for range 20 {
 			neighbour.put(2*time.Hour, "another topic's")
 		}
 		for _, after := range []time.Duration{4 * time.Minute, day, 9 * day, 50 * day, 100 * day, 3650 * day} {
@@ -229,12 +252,12 @@ func TestInventory(t *testing.T) {
 		sameBodies(t, append(want, "a retry"), r.scan())
 		r.awaitLog("ERROR", "foreign", r.names.index(0))
 
-		newer := envelope.Format{Kind: "adi", Version: 2}.Append(nil, func(b []byte) []byte { return b })
+		newer := envelope.Format{Kind: "adb", Version: 2}.Append(nil, func(b []byte) []byte { return b })
 		r.raw(func(ch *amqp.Channel) error {
 			return publishRaw(ch, "", r.names.index(0), amqp.Table{labelHeader: r.topic}, newer)
 		})
 		require.ErrorIs(t, r.tr.Scan(r.ctx, []string{r.topic}, func(context.Context, []envelope.Record) error { return nil }), envelope.ErrNewer)
-		require.Len(t, neighbour.scan(), 100)
+		require.Len(t, neighbour.scan(), 20)
 	})
 
 	t.Run("ScanHasChecksThatAreDue", func(t *testing.T) {

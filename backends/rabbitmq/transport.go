@@ -63,8 +63,9 @@ func newTransport(ctx context.Context, c Config) (*transport, error) {
 	if ns.Plugin {
 		c.Logger.Warn("mode=plugin keeps waiting messages on one node, and can lose them if the broker crashes or restarts; mode=ttl does not")
 	}
+	sender := relay.NewSender(ns)
 	return &transport{
-		ns: ns, sender: relay.NewSender(ns), packer: consume.NewPacker(ns), index: index.NewWriter(ns), roll: rollcall.NewRoll(ns),
+		ns: ns, sender: sender, packer: consume.NewPacker(ns), index: index.NewWriter(ns, sender), roll: rollcall.NewRoll(ns),
 		log: ratelog.New(ns.Logger, time.Minute), noRelay: c.NoRelay,
 	}, nil
 }
@@ -74,16 +75,7 @@ func (t *transport) Publish(ctx context.Context, topic string, records []envelop
 	if err != nil {
 		return nil, err
 	}
-	return t.send(ctx, conn, topic, records)
-}
-
-// send starts records on their way to a routing key, and into the index.
-func (t *transport) send(ctx context.Context, conn *amqpconn.Conn, key string, records []envelope.Record) ([]logengine.Write, error) {
-	writes, err := t.sender.Publish(ctx, conn, key, records)
-	if err != nil {
-		return nil, err
-	}
-	return t.index.Append(conn, key, records, writes), nil
+	return t.index.Publish(ctx, conn, topic, records)
 }
 
 // DisableIndex is for benchmarks that measure what the index costs.
@@ -221,7 +213,7 @@ func (g *group) Send(ctx context.Context, records []envelope.Record) ([]logengin
 		return nil, err
 	}
 	g.queueEnsured.Store(true)
-	return g.transport.send(ctx, conn, g.RoutingKey(), records)
+	return g.transport.index.Publish(ctx, conn, g.RoutingKey(), records)
 }
 
 func (g *group) SendAgain(ctx context.Context, records []envelope.Record) ([]logengine.Write, error) {
@@ -229,7 +221,8 @@ func (g *group) SendAgain(ctx context.Context, records []envelope.Record) ([]log
 	if err != nil {
 		return nil, err
 	}
-	return g.transport.sender.Publish(ctx, conn, g.RoutingKey(), records)
+	writes, _, err := g.transport.sender.Publish(ctx, conn, g.RoutingKey(), records, nil)
+	return writes, err
 }
 
 func (g *group) Bury(ctx context.Context, records []envelope.Record) ([]logengine.Write, error) {

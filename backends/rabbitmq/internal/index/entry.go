@@ -1,76 +1,72 @@
 // Package index keeps a readable copy of the records that wait, since a quorum queue cannot be browsed.
 //
-// Each batch is also appended to one of a few streams, by how long it will be needed, and the streams'
-// retention deletes it some time after that. Delivery never depends on the index.
+// An entry is a bundle for one routing key, in one of a few streams, by how long it will be needed. The broker copies
+// a publisher's bundles there, and the publisher packs the other records into entries of their own.
+// The streams' retention deletes them in time. Delivery never reads the index.
 package index
 
 import (
-	"encoding/binary"
-	"fmt"
+	"errors"
 	"time"
 
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/relay"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
-	"github.com/anydelay/anydelay/internal/shared/fields"
 )
 
-const (
-	// maxEntryBytes bounds an entry that has more than one record.
-	maxEntryBytes = 64 << 10
-	// checksNeededFor is how long past its time a check may be unfinished, and so be its timer's only record.
-	checksNeededFor = 8 * 24 * time.Hour
+// checksNeededFor is how long past its time a check may be unfinished, and so be its timer's only record.
+const checksNeededFor = 8 * 24 * time.Hour
 
-	keyTag      fields.Tag = 1
-	lengthBytes            = 4
-)
-
-var (
-	entryFormat  = envelope.Format{Kind: "adi", Version: 1}
-	errMalformed = fmt.Errorf("%w: its records are malformed", envelope.ErrDamaged)
-)
-
-// neededUntil is when the index may forget a record.
-func neededUntil(r *envelope.Record) time.Time {
-	if r.Topic == logengine.CheckTopic {
-		return r.At.Add(checksNeededFor)
+// neededFor is how much longer the index needs a topic's record that is due at a time.
+func neededFor(topic string, at, now time.Time) time.Duration {
+	if topic == logengine.CheckTopic {
+		return at.Sub(now) + checksNeededFor
 	}
-	return r.At
+	return at.Sub(now)
 }
 
-// entryHead begins an entry, whose records all have that routing key.
-func entryHead(key string) []byte { return entryFormat.Append(nil, fields.Map{keyTag: key}.Append) }
-
-// maxBytes is the most that a record adds to an entry.
-func maxBytes(r *envelope.Record) int {
-	const overhead = lengthBytes + 80
-	return overhead + len(r.Topic) + len(r.Group) + len(r.Error) + len(r.Payload)
+// pack returns the entries for those records that are still needed.
+func pack(names topology.Names, key string, records []envelope.Record, now time.Time) (entries []amqpconn.Message) {
+	var byTier [topology.IndexTiers][]*envelope.Record
+	topic := topology.TopicOf(key)
+	for i := range records {
+		if needed := neededFor(topic, records[i].At, now); needed > 0 {
+			tier := topology.IndexTier(needed)
+			byTier[tier] = append(byTier[tier], &records[i])
+		}
+	}
+	for tier, records := range byTier {
+		for _, entry := range relay.Pack(key, records) {
+			entries = append(entries, names.ToIndex(tier, topic, entry))
+		}
+	}
+	return entries
 }
 
-func appendRecord(entry []byte, r *envelope.Record) []byte {
-	start := len(entry) + lengthBytes
-	entry = r.Append(binary.BigEndian.AppendUint32(entry, 0))
-	binary.BigEndian.PutUint32(entry[start-lengthBytes:], uint32(len(entry)-start))
-	return entry
-}
-
-// decodeEntry appends records that share memory with the entry. After an error, which
-// wraps [envelope.ErrDamaged] or [envelope.ErrNewer], it has appended those that came before.
-func decodeEntry(records []envelope.Record, entry []byte) (key string, _ []envelope.Record, _ error) {
-	head, rest, err := entryFormat.OpenFields(entry, keyTag)
+// unpack appends those records of a topic's entry that are still needed, which share memory with
+// it. An error wraps [envelope.ErrNewer], or else [envelope.ErrDamaged] and comes with the sound records.
+func unpack(records []envelope.Record, topic string, entry []byte, now time.Time) (key string, _ []envelope.Record, _ error) {
+	packed, err := relay.Unpack(entry)
 	if err != nil {
 		return "", records, err
 	}
-	key = head[keyTag]
-	for len(rest) > 0 {
-		if len(rest) < lengthBytes || int64(binary.BigEndian.Uint32(rest)) > int64(len(rest)-lengthBytes) {
-			return key, records, errMalformed
+	key = packed[0].Topic
+	for _, p := range packed {
+		if neededFor(topic, p.At, now) <= 0 {
+			continue
 		}
-		end := lengthBytes + int(binary.BigEndian.Uint32(rest))
-		r, err := envelope.Decode(rest[lengthBytes:end:end])
-		if err != nil {
-			return key, records, err
+		switch r, failure := envelope.Decode(p.Value); {
+		case errors.Is(failure, envelope.ErrNewer):
+			return "", records, failure
+		case failure != nil:
+			err = failure
+		case p.Topic != key || r.Topic != topic:
+			err = envelope.ErrDamaged
+		default:
+			records = append(records, r)
 		}
-		records, rest = append(records, r), rest[end:]
 	}
-	return key, records, nil
+	return key, records, err
 }

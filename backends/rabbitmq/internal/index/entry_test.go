@@ -1,6 +1,7 @@
 package index
 
 import (
+	"bytes"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -34,11 +35,11 @@ func TestEntriesOutlastTheirRecords(t *testing.T) {
 		}
 
 		for _, m := range pack(names, topic+":g:0", records, now) {
-			key, got, err := decodeEntry(nil, m.Body)
+			key, got, err := unpack(nil, topic, m.Body, now)
 			require.NoError(t, err)
 			require.Equal(t, topic+":g:0", key)
 			require.Equal(t, topic, m.Headers[topology.LabelHeader])
-			require.True(t, len(got) == 1 || len(m.Body) <= maxEntryBytes+len(entryHead(key)), "seed %d: an entry has %d bytes", seed, len(m.Body))
+			require.True(t, len(got) == 1 || len(m.Body) <= 80<<10, "seed %d: an entry has %d bytes", seed, len(m.Body))
 			tier := int(m.Key[len(m.Key)-1] - '0')
 			for _, r := range got {
 				require.Equal(t, want[r.Failures], r, "seed %d", seed)
@@ -55,16 +56,11 @@ func TestEntriesOutlastTheirRecords(t *testing.T) {
 	}
 }
 
-func TestACutEntryGivesItsWholeRecords(t *testing.T) {
+func TestADamagedRecordHidesNoOther(t *testing.T) {
 	record := envelope.Record{Topic: "t", At: time.UnixMilli(2000), Payload: []byte("payload")}
 	entry := pack(names, "t", slices.Repeat([]envelope.Record{record}, 2), time.UnixMilli(1000))[0].Body
-	head := len(entryHead("t"))
-	each := (len(entry) - head) / 2
-	for size := range len(entry) {
-		_, got, err := decodeEntry(nil, entry[:size])
-		require.Len(t, got, max(0, size-head)/each)
-		if size != head && size != head+each {
-			require.ErrorIs(t, err, envelope.ErrDamaged)
-		}
-	}
+	entry[bytes.Index(entry, record.Encode())]++
+	_, got, err := unpack(nil, "t", entry, time.UnixMilli(1000))
+	require.ErrorIs(t, err, envelope.ErrDamaged)
+	require.Equal(t, []envelope.Record{record}, got)
 }

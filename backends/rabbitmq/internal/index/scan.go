@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
@@ -66,13 +65,12 @@ func (s *scanner) scanTier(ctx context.Context, conn *amqpconn.Conn, tier int) e
 		if label == topology.FillerLabel || s.topics != nil && !s.topics[label] {
 			return nil
 		}
-		key, records, err := decodeEntry(s.records[:0], entry)
+		key, records, err := unpack(s.records[:0], label, entry, s.asOf)
 		if s.records = records; errors.Is(err, envelope.ErrNewer) {
 			return fmt.Errorf("reading the stream %s: %w", stream, err)
 		} else if err != nil {
 			s.ns.Logger.Error("skipped a damaged or foreign record", "stream", stream, "offset", offset, "error", err)
 		}
-		records = slices.DeleteFunc(records, func(r envelope.Record) bool { return r.Topic != label || !neededUntil(&r).After(s.asOf) })
 		if len(records) == 0 {
 			return nil
 		}

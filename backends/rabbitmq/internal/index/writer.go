@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/amqpconn"
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/relay"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
@@ -21,28 +22,34 @@ const refusedBackoff = time.Minute
 // Writer appends a client's records to the index. It is safe for concurrent use.
 type Writer struct {
 	ns             *topology.Namespace
+	sender         *relay.Sender
 	log            *ratelog.Logger
 	suspendedUntil atomic.Int64 // in Unix milliseconds
 }
 
 // NewWriter returns a writer, which needs no closing.
-func NewWriter(ns *topology.Namespace) *Writer {
-	return &Writer{ns: ns, log: ratelog.New(ns.Logger, refusedBackoff)}
+func NewWriter(ns *topology.Namespace, sender *relay.Sender) *Writer {
+	return &Writer{ns: ns, sender: sender, log: ratelog.New(ns.Logger, refusedBackoff)}
 }
 
-// Suspend makes Append do nothing for a while.
+// Suspend makes Publish leave out the index for a while.
 func (w *Writer) Suspend(d time.Duration) { w.suspendedUntil.Store(time.Now().Add(d).UnixMilli()) }
 
-// Append starts to index records that were just sent to a routing key. It
-// changes their writes, which it returns, so that those wait for the index too.
-func (w *Writer) Append(conn *amqpconn.Conn, key string, records []envelope.Record, writes []logengine.Write) []logengine.Write {
+// Publish starts records on their way to a routing key, and into the index. Each write waits for both.
+func (w *Writer) Publish(ctx context.Context, conn *amqpconn.Conn, key string, records []envelope.Record) ([]logengine.Write, error) {
 	now := time.Now()
 	if now.UnixMilli() < w.suspendedUntil.Load() {
-		return writes
+		writes, _, err := w.sender.Publish(ctx, conn, key, records, nil)
+		return writes, err
 	}
-	entries := pack(w.ns.Names, key, records, now)
+	topic := topology.TopicOf(key)
+	writes, unindexed, err := w.sender.Publish(ctx, conn, key, records, func(last time.Time) int { return topology.IndexTier(neededFor(topic, last, now)) })
+	if err != nil {
+		return nil, err
+	}
+	entries := pack(w.ns.Names, key, unindexed, now)
 	if len(entries) == 0 {
-		return writes
+		return writes, nil
 	}
 	batch := &pendingEntries{writer: w, waiting: concur.NewSemaphore(1), entries: entries, writes: conn.PublishAsync(entries...).Writes()}
 	indexed := make([]indexedWrite, len(writes))
@@ -50,32 +57,7 @@ func (w *Writer) Append(conn *amqpconn.Conn, key string, records []envelope.Reco
 		indexed[i] = indexedWrite{writes[i], batch}
 		writes[i] = &indexed[i]
 	}
-	return writes
-}
-
-// pack returns the entries for those records that are still needed.
-func pack(names topology.Names, key string, records []envelope.Record, now time.Time) (entries []amqpconn.Message) {
-	var byTier [topology.IndexTiers][]*envelope.Record
-	for i := range records {
-		if needed := neededUntil(&records[i]).Sub(now); needed > 0 {
-			tier := topology.IndexTier(needed)
-			byTier[tier] = append(byTier[tier], &records[i])
-		}
-	}
-	for tier, rest := range byTier {
-		for len(rest) > 0 {
-			n, size := 1, maxBytes(rest[0])
-			for ; n < len(rest) && size+maxBytes(rest[n]) <= maxEntryBytes; n++ {
-				size += maxBytes(rest[n])
-			}
-			entry := slices.Grow(entryHead(key), size)
-			for _, r := range rest[:n] {
-				entry = appendRecord(entry, r)
-			}
-			entries, rest = append(entries, names.ToIndex(tier, topology.TopicOf(key), entry)), rest[n:]
-		}
-	}
-	return entries
+	return writes, nil
 }
 
 // indexedWrite fails only if the record's own write does. An entry that failed is

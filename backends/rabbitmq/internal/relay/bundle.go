@@ -83,6 +83,30 @@ func decodeBundle(data []byte) (bundle, error) {
 	return b, nil
 }
 
+// Pack returns bundles that hold records for one routing key, and are to take no level.
+func Pack(key string, records []*envelope.Record) (bundles [][]byte) {
+	var filling bundle
+	size := 0
+	for _, r := range records {
+		value := r.Encode()
+		if size += len(value); size > maxBundleBytes && len(filling.records) > 0 {
+			bundles, filling, size = append(bundles, filling.encode()), bundle{}, len(value)
+		}
+		filling.records = append(filling.records, &logengine.LevelRecord{Topic: key, At: r.At, Value: value})
+	}
+	if len(filling.records) > 0 {
+		bundles = append(bundles, filling.encode())
+	}
+	return bundles
+}
+
+// Unpack returns a bundle's records, each with its routing key as its Topic. They share
+// memory with data. An error wraps [envelope.ErrDamaged] or [envelope.ErrNewer].
+func Unpack(data []byte) ([]*logengine.LevelRecord, error) {
+	b, err := decodeBundle(data)
+	return b.records, err
+}
+
 // reader reads values in sequence. After the first malformed one it returns zero values.
 type reader struct {
 	rest   []byte

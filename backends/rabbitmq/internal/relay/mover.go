@@ -85,7 +85,7 @@ func (m *mover) Move(ctx context.Context, now time.Time, moves []logengine.Move)
 		ends[i] = len(planned)
 	}
 
-	written, writes := m.sender.send(conn, now, planned, false), make([]logengine.Write, len(moves))
+	written, writes := m.sender.send(conn, now, planned), make([]logengine.Write, len(moves))
 	if m.bulk {
 		backOffIfCongested(ctx, planned, written[0])
 	}

@@ -40,15 +40,21 @@ type Sender struct {
 	tasks      sync.WaitGroup
 	closing    sync.Once
 
-	declaringBulk concur.Semaphore // guards bulkFailed
-	bulkFailed    time.Time
+	bulkLevels, indexRoutes optionalPart
 }
 
 // NewSender returns a sender, which must be closed before the namespace's client.
 func NewSender(ns *topology.Namespace) *Sender {
 	s := &Sender{
 		ns: ns, router: logengine.NewRouter(ladder.Fixed(), ladder.Bulk()), log: ratelog.New(ns.Logger, logInterval),
-		declaringBulk: concur.NewSemaphore(1),
+		bulkLevels: optionalPart{
+			has: ns.HasBulkLevels, ensure: ns.EnsureBulkLevels, declaring: concur.NewSemaphore(1),
+			warning: "could not declare the levels for bursts, so a burst can delay other topics",
+		},
+		indexRoutes: optionalPart{
+			has: ns.HasIndexRoutes, ensure: ns.EnsureIndexRoutes, declaring: concur.NewSemaphore(1),
+			warning: "could not declare the routes from bundles to the index, so publishing is slower",
+		},
 	}
 	s.background, s.stop = context.WithCancel(context.Background())
 	s.presence = &presence{ns: ns, log: s.log, checking: concur.NewSemaphore(1)}
@@ -66,14 +72,20 @@ func (s *Sender) Close() {
 	})
 }
 
+// IndexTier returns the tier of the index for records of which the last is due at a time.
+type IndexTier func(last time.Time) int
+
 // Publish starts records on their way to a routing key. Unless a relay has been seen, the
 // consumers may all be of the first release, and the broker has to walk each record's route by itself.
-func (s *Sender) Publish(ctx context.Context, conn *amqpconn.Conn, key string, records []envelope.Record) ([]logengine.Write, error) {
+//
+// Unless tier is nil, it has the broker copy bundles to the index, and returns the records that are in no such bundle.
+func (s *Sender) Publish(ctx context.Context, conn *amqpconn.Conn, key string, records []envelope.Record, tier IndexTier) (writes []logengine.Write, unindexed []envelope.Record, err error) {
 	if s.ns.Plugin || !s.presence.relaySeen(ctx, conn) {
-		return s.ns.PublishRouted(ctx, conn, key, records)
+		writes, err = s.ns.PublishRouted(ctx, conn, key, records)
+		return writes, records, err
 	}
 	if err := s.ns.EnsureLadder(ctx, conn); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	encoded, size := make([]logengine.LevelRecord, len(records)), 0
 	for i, r := range records {
@@ -90,7 +102,21 @@ func (s *Sender) Publish(ctx context.Context, conn *amqpconn.Conn, key string, r
 		to.Bulk = to.Bulk && to.Level != 0
 		moves[i] = logengine.Move{To: to, LevelRecord: &encoded[i]}
 	}
-	return s.send(conn, now, moves, true), nil
+	b := s.pack(now, moves, true)
+	if tier == nil || len(b.bundles) == 0 || !s.hasPart(conn, &s.indexRoutes) {
+		return s.publish(conn, b), records, nil
+	}
+	indexed := make([]bool, len(b.messages))
+	for _, sh := range b.bundles {
+		last := slices.MaxFunc(sh.records, func(a, b *logengine.LevelRecord) int { return a.At.Compare(b.At) })
+		b.messages[sh.message], indexed[sh.message] = s.ns.AlsoToIndex(b.messages[sh.message], tier(last.At), topology.TopicOf(key)), true
+	}
+	for i, message := range b.messageOf {
+		if !indexed[message] {
+			unindexed = append(unindexed, records[i])
+		}
+	}
+	return s.publish(conn, b), unindexed, nil
 }
 
 // leadOver lengthens a lead for a slow link, which a record crosses several times on its way from its last level to a handler.
@@ -106,12 +132,23 @@ type shipment struct {
 	bytes, message int
 }
 
-// send returns the write of each move. One to the consumers that is marked as bulk goes to the bulk lane's
-// relay queue. With straight, a record that is alone in its bundle, and needs no further level, passes no relay.
-func (s *Sender) send(conn *amqpconn.Conn, now time.Time, moves []logengine.Move, straight bool) []logengine.Write {
+// batch is the AMQP messages for some moves.
+type batch struct {
+	messages  []amqpconn.Message
+	messageOf []int // for each move
+	bundles   []*shipment
+}
+
+// send returns the write of each move. One to the consumers that is marked as bulk goes to the bulk lane's relay queue.
+func (s *Sender) send(conn *amqpconn.Conn, now time.Time, moves []logengine.Move) []logengine.Write {
+	return s.publish(conn, s.pack(now, moves, false))
+}
+
+// pack puts moves into bundles. With straight, a record that would be alone in its bundle, and needs no further level, passes no relay.
+func (s *Sender) pack(now time.Time, moves []logengine.Move, straight bool) batch {
 	var (
-		messages  []amqpconn.Message
-		shipments []*shipment
+		messages           []amqpconn.Message
+		shipments, bundles []*shipment
 	)
 	filling, messageOf := map[logengine.Destination]*shipment{}, make([]int, len(moves))
 	for i, m := range moves {
@@ -134,44 +171,60 @@ func (s *Sender) send(conn *amqpconn.Conn, now time.Time, moves []logengine.Move
 		if first := sh.records[0]; straight && len(sh.records) == 1 && !sh.to.Bulk && first.At.Sub(sh.leaves) <= ladder.MaxConsumerWait {
 			messages[sh.message] = s.ns.ToConsumers(sh.to.Level, first.Topic, first.Value)
 		} else {
-			messages[sh.message] = s.ns.ToRelay(sh.to.Level, sh.to.Bulk, sh.encode())
+			messages[sh.message], bundles = s.ns.ToRelay(sh.to.Level, sh.to.Bulk, sh.encode()), append(bundles, sh)
 		}
 	}
+	return batch{messages, messageOf, bundles}
+}
 
-	written := conn.PublishAsync(messages...).Writes()
-	for _, sh := range shipments {
+// publish returns the write of each of a batch's moves.
+func (s *Sender) publish(conn *amqpconn.Conn, b batch) []logengine.Write {
+	written := conn.PublishAsync(b.messages...).Writes()
+	for _, sh := range b.bundles {
 		if len(sh.records) > 1 && sh.to.Level != 0 {
 			s.counts.add(written[sh.message], sh.to.Level, sh.leaves, len(sh.records)-1)
 		}
 	}
-	writes := make([]logengine.Write, len(moves))
+	writes := make([]logengine.Write, len(b.messageOf))
 	for i := range writes {
-		writes[i] = written[messageOf[i]]
+		writes[i] = written[b.messageOf[i]]
 	}
 	return writes
 }
 
-// hasBulkLevels reports whether the bulk lane's levels can be used. If not, it has them declared in the background.
-func (s *Sender) hasBulkLevels(conn *amqpconn.Conn) bool {
-	if s.ns.HasBulkLevels(conn) {
+// optionalPart is a part of the topology that a sender does without until it has been declared in the background.
+type optionalPart struct {
+	has     func(*amqpconn.Conn) bool
+	ensure  func(context.Context, *amqpconn.Conn) error
+	warning string
+
+	declaring concur.Semaphore // guards failed
+	failed    time.Time
+}
+
+// hasPart reports whether a part can be used. If not, it has it declared.
+func (s *Sender) hasPart(conn *amqpconn.Conn, part *optionalPart) bool {
+	if part.has(conn) {
 		return true
 	}
-	if !s.declaringBulk.TryAcquire() {
+	if !part.declaring.TryAcquire() {
 		return false
 	}
-	if time.Since(s.bulkFailed) < logInterval {
-		s.declaringBulk.Release()
+	if time.Since(part.failed) < logInterval {
+		part.declaring.Release()
 		return false
 	}
 	s.tasks.Go(func() {
-		defer s.declaringBulk.Release()
-		if err := s.ns.EnsureBulkLevels(s.background, conn); err != nil && s.background.Err() == nil {
-			s.bulkFailed = time.Now()
-			s.log.Warn("could not declare the levels for bursts, so a burst can delay other topics", "error", err)
+		defer part.declaring.Release()
+		if err := part.ensure(s.background, conn); err != nil && s.background.Err() == nil {
+			part.failed = time.Now()
+			s.log.Warn(part.warning, "error", err)
 		}
 	})
 	return false
 }
+
+func (s *Sender) hasBulkLevels(conn *amqpconn.Conn) bool { return s.hasPart(conn, &s.bulkLevels) }
 
 func (s *Sender) awaitBulkLevels(ctx context.Context, conn *amqpconn.Conn) bool {
 	if s.hasBulkLevels(conn) {
@@ -179,8 +232,8 @@ func (s *Sender) awaitBulkLevels(ctx context.Context, conn *amqpconn.Conn) bool 
 	}
 	ctx, cancel := context.WithTimeout(ctx, bulkLevelsWait)
 	defer cancel()
-	if s.declaringBulk.Acquire(ctx) == nil {
-		s.declaringBulk.Release()
+	if s.bulkLevels.declaring.Acquire(ctx) == nil {
+		s.bulkLevels.declaring.Release()
 	}
 	return s.ns.HasBulkLevels(conn)
 }

@@ -219,7 +219,7 @@ func (p *sweptPage) relay(conn *amqpconn.Conn, records []*sweptRecord, nextHop f
 	for i, r := range records {
 		moves[i] = logengine.Move{To: nextHop(r), LevelRecord: r.LevelRecord}
 	}
-	setWrites(records, p.sweep.Sender.send(conn, time.Now(), moves, false))
+	setWrites(records, p.sweep.Sender.send(conn, time.Now(), moves))
 }
 
 func setWrites(records []*sweptRecord, writes []logengine.Write) {

@@ -67,6 +67,7 @@ func (ns *Namespace) EnsureInventory(ctx context.Context, conn *amqpconn.Conn) e
 }
 
 func (d *declarer) inventory() {
+	d.deleteExchanges(d.indexRoutesReady()) // a stream that was deleted has lost its route
 	d.quorumQueue(d.Clients(), amqp.Table{})
 	for tier := range IndexTiers {
 		d.queue(d.Index(tier), amqp.QueueTypeStream, amqp.Table{

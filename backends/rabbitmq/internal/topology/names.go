@@ -60,6 +60,8 @@ func (n Names) discard() string                 { return n.of("discard") }
 func (n Names) sink() string                    { return n.of("sink") }
 
 // Exchanges that route.
+func (n Names) indexed() string   { return n.of("index", "bundles") }
+func (n Names) levels() string    { return n.of("levels") }
 func (n Names) due() string       { return n.of("due") }
 func (n Names) ungrouped() string { return n.of("ungrouped") }
 func (n Names) unrouted() string  { return n.of("unrouted") }
@@ -75,6 +77,7 @@ func (n Names) bulkReady() string    { return n.of("bulk") }
 func (n Names) controlReady() string { return n.of("control") }
 
 func (n Names) inventoryReady() string          { return n.of("inventory") }
+func (n Names) indexRoutesReady() string        { return n.of("index", "routes") }
 func (n Names) topicListed(topic string) string { return n.of("topic", topic) }
 
 // Exclusive queues: for the probes of Stats, for roll calls, and locks on another queue.

@@ -77,11 +77,13 @@ func (ns *Namespace) HasBulkLevels(conn *amqpconn.Conn) bool { return conn.Decla
 
 // bulkLevels are not chained, since only relays move their bundles on.
 func (d *declarer) bulkLevels() {
+	d.levelsExchange()
 	for _, level := range ladder.Bulk() {
 		args := deadLetterTo(d.due())
 		args[amqp.QueueMessageTTLArg] = level.Hold().Milliseconds()
 		d.quorumQueue(d.bulkLevel(level), args)
 		d.bindDirect(d.bulkLevel(level))
+		d.bind(d.bulkLevel(level), d.levels(), d.bulkLevel(level))
 	}
 }
 

@@ -76,6 +76,7 @@ func (ns *Namespace) Remove(ctx context.Context, used driver.Usage) error {
 	}
 	return ns.declare(ctx, conn, func(d *declarer) {
 		d.deleteExchanges(d.baseReady(), d.ladderReady(), d.delayed(), d.relayReady(), d.bulkReady(), d.inventoryReady())
+		d.deleteExchanges(d.indexRoutesReady(), d.indexed(), d.levels())
 		for _, level := range slices.Backward(ladder.Bulk()) {
 			d.deleteQueues(d.bulkLevel(level))
 		}
