@@ -27,9 +27,8 @@ const (
 		INSERT OR REPLACE INTO anydelay_copies (topic, id, grp, timer, payload)
 		SELECT topic, id, grp, ?3, ` + deliveryPayload + ` FROM anydelay_deliveries d WHERE topic = ?1 AND id = ?2`
 
-	deleteUnusedCopies = `
-		DELETE FROM anydelay_copies AS c WHERE topic = ? AND id = ?
-		AND NOT EXISTS (SELECT 1 FROM anydelay_deliveries WHERE topic = c.topic AND id = c.id AND grp = c.grp)`
+	copyIsUnused       = "NOT EXISTS (SELECT 1 FROM anydelay_deliveries WHERE topic = c.topic AND id = c.id AND grp = c.grp)"
+	deleteUnusedCopies = "DELETE FROM anydelay_copies AS c WHERE topic = ? AND id = ? AND " + copyIsUnused
 
 	copiesBetween  = "SELECT 1 FROM anydelay_copies WHERE topic = ? AND id >= ? AND id <= ?"
 	copiesOfID     = "SELECT id, grp FROM anydelay_copies WHERE topic = ? AND id = ?"

@@ -3,6 +3,7 @@ package sqlite
 import (
 	"context"
 	"errors"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -225,6 +226,30 @@ func TestFileMountedAloneIsWarnedOf(t *testing.T) {
 			if got := strings.Contains(log.String(), "mount its folder"); got != want {
 				t.Errorf("opening %s logged %q", path, &log)
 			}
+		}
+	})
+}
+
+func TestBacklogThatFillsTheDiskCanBePurgedOrMovedAway(t *testing.T) {
+	inMountNamespace(t, func() {
+		for _, empty := range []func(*backend){
+			func(b *backend) { check(t, b.Purge(t.Context(), "topic")) },
+			func(b *backend) { exportAll(t, b, "topic", nil) },
+		} {
+			b := open(t, smallDisk(t, "5m"), Config{Logger: quiet})
+			check(t, b.CreateGroup(t.Context(), "topic", "group"))
+			var err error
+			for err == nil {
+				items := make([]driver.Item, 20)
+				for i := range items { // scattered, so that each deletion changes another page
+					due := time.Now().Add(time.Duration(1-i%2*3)*time.Hour + rand.N(time.Hour))
+					items[i] = forAll(driver.Record{ID: newID(due), Payload: make([]byte, 1000)})
+				}
+				err = b.Import(t.Context(), "topic", time.Now(), items)
+			}
+			wantError(t, err, errDiskFull, "disk is full")
+			empty(b)
+			wantNothingLeft(t, b)
 		}
 	})
 }

@@ -30,7 +30,7 @@ type export struct {
 	backend *backend
 	topic   string
 	take    func(context.Context, driver.Batch) error
-	owner   int64 // of its claims
+	owner   int64 // of its row in anydelay_exports
 
 	slots   concur.Semaphore
 	taking  sync.WaitGroup
@@ -77,7 +77,7 @@ func (x *export) run(ctx context.Context) error {
 	}
 	began := lastID(x.backend.now())
 	if len(groups) == 0 {
-		x.drain(ctx, x.write, (*exportBatch).addKept)
+		x.drain(ctx, x.write, x.addKept)
 		x.taking.Wait()
 		x.fail(x.finish(ctx, x.releaseKept))
 	} else {
@@ -128,7 +128,7 @@ func (x *export) nextBatch(ctx context.Context, transact transactFunc, fill fill
 	read := func(limit int) error {
 		checked := time.Now() // before the snapshot
 		return transact(ctx, func(c *conn) error {
-			batch = &exportBatch{Batch: driver.Batch{Topic: x.topic, Checked: checked}, owner: x.owner, now: x.backend.now(), rowsLeft: limit}
+			batch = &exportBatch{Batch: driver.Batch{Topic: x.topic, Checked: checked}, owner: newOwner(), now: x.backend.now(), rowsLeft: limit}
 			t, err := x.backend.findTopic(c, x.topic)
 			if t.key == 0 || err != nil {
 				return err
@@ -148,23 +148,35 @@ func (x *export) nextBatch(ctx context.Context, transact transactFunc, fill fill
 
 // handOver gives a batch to take, and then removes it or, if take has failed, releases it.
 func (x *export) handOver(ctx context.Context, batch *exportBatch) {
-	end := x.remove
-	if len(batch.Items) > 0 {
+	err := x.setAside(ctx, batch.damaged) // first, since removing the batch's range would delete them
+	if len(batch.Items) == 0 {
+		x.fail(err)
+		return
+	}
+	if err == nil {
 		// The items are needed afterwards, and take may change them.
-		if err := x.take(ctx, driver.Batch{Topic: x.topic, Checked: batch.Checked, Items: slices.Clone(batch.Items)}); err != nil {
-			x.fail(err)
-			end = x.release
-		}
-		x.fail(splitWhenFull(batch.sources, func(part []source) error {
-			return x.finish(ctx, func(c *conn, t topic) error { return end(c, t, part) })
-		}))
+		err = x.take(ctx, driver.Batch{Topic: x.topic, Checked: batch.Checked, Items: slices.Clone(batch.Items)})
 	}
-	if len(batch.damaged) > 0 {
-		err := x.finish(ctx, func(c *conn, t topic) error { return t.setAside(c, batch.damaged) })
-		if x.fail(err); err == nil {
-			x.backend.logDamaged(x.topic, batch.damaged)
-		}
+	x.fail(err)
+	x.fail(splitWhenFull(batch.sources, func(part []source) error {
+		return x.finish(ctx, func(c *conn, t topic) error {
+			if err != nil {
+				return t.release(c, batch.owner, part)
+			}
+			return x.remove(c, t, batch.owner, part)
+		})
+	}))
+}
+
+func (x *export) setAside(ctx context.Context, damaged row) error {
+	if len(damaged) == 0 {
+		return nil
 	}
+	if err := x.finish(ctx, func(c *conn, t topic) error { return t.setAside(c, damaged) }); err != nil {
+		return err
+	}
+	x.backend.logDamaged(x.topic, damaged)
+	return nil
 }
 
 func (x *export) write(ctx context.Context, change func(*conn) error) error {

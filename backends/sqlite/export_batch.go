@@ -10,8 +10,7 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/payload"
 )
 
-// A group's copy is claimed for export, dead or not, and removed if it still has that owner. A message for all
-// groups is only read, and removed if its rowid, payload and stamp are still the same.
+// A batch has either deliveries, which it claims, dead or not, or messages for all groups, which it only reads.
 const (
 	selectShared = "SELECT id, payload, rowid FROM anydelay_messages WHERE topic = ? AND id > ? AND id <= ? ORDER BY id"
 
@@ -23,12 +22,6 @@ const (
 
 	// claimForExport never brings a retry forward, in case the mover dies. A dead letter's ready_at stays NULL.
 	claimForExport = "UPDATE anydelay_deliveries SET ready_at = max(ready_at, ?), owner = ? WHERE topic = ? AND id = ? AND grp = ?"
-	restoreOwned   = "UPDATE anydelay_deliveries SET ready_at = ?, owner = ?" + ownedDelivery
-
-	// deleteExported does not compare a payload that is no blob, since that was not read as it is.
-	deleteExported = `
-		DELETE FROM anydelay_messages WHERE rowid = ? AND topic = ? AND id = ?
-		AND (payload = ? OR typeof(payload) != 'blob' OR payload = x'')`
 )
 
 // afterAllIDs is higher than any ID.
@@ -39,7 +32,7 @@ type exportBatch struct {
 	driver.Batch
 	sources []source // of each item
 	damaged row      // stored IDs that are not 16 bytes
-	owner   int64
+	owner   int64    // of its claims, and of no other batch's
 	now     time.Time
 
 	rowsLeft, bytes int
@@ -169,47 +162,4 @@ func (b *backend) historyOf(c *conn, topicName string, sources []source) (*histo
 		}
 	}
 	return h, h.load(c, ids)
-}
-
-// remove deletes the copies that were taken, unless they have been replaced since they were read.
-func (x *export) remove(c *conn, t topic, sources []source) error {
-	h, err := x.backend.historyOf(c, x.topic, sources)
-	for _, from := range sources {
-		switch item := from.item; {
-		case err != nil:
-		case from.group != 0:
-			err = t.removeDelivery(c, from, x.owner)
-		case h.stampOf(item.Record).Compare(item.Stamp) <= 0:
-			err = t.removeShared(c, from)
-		}
-	}
-	return err
-}
-
-func (t topic) removeDelivery(c *conn, from source, owner int64) error {
-	id := from.item.ID[:]
-	if deleted, err := c.change(deleteOwned, t.key, id, from.group, owner); deleted == 0 {
-		return err
-	}
-	return t.cleanUp(c, group{key: from.group}, id, from.item.Timer)
-}
-
-func (t topic) removeShared(c *conn, from source) error {
-	id := from.item.ID[:]
-	if deleted, err := c.change(deleteExported, from.rowid, t.key, id, from.item.Payload); deleted == 0 {
-		return err
-	}
-	return t.forgetMessage(c, id, from.item.Timer)
-}
-
-// release gives back the claims on what was not taken.
-func (x *export) release(c *conn, t topic, sources []source) error {
-	for _, from := range sources {
-		if from.group != 0 {
-			if err := c.exec(restoreOwned, from.readyAt, from.owner, t.key, from.item.ID[:], from.group, x.owner); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

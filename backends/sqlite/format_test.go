@@ -179,6 +179,7 @@ func TestQueriesUseIndexes(t *testing.T) {
 		"selectHistory": selectHistory, "selectStamps": selectStamps[1], "selectExpiredStamps": selectExpiredStamps, "deleteStamps": deleteStamps,
 		"selectMessage": selectMessage, "selectShared": selectShared, "selectDeliveries": selectDeliveries, "countDeliveries": countDeliveries,
 		"claimForExport": claimForExport, "restoreOwned": restoreOwned, "deleteExported": deleteExported, "releaseUpTo": releaseUpTo,
+		"deleteClaimed": deleteClaimed, "deleteUnusedCopiesInRange": deleteUnusedCopiesInRange, "deleteUnowedInRange": deleteUnowedInRange,
 	}
 	// A page must seek to where the last one ended.
 	seeks := map[string]string{"listDeliveries": "(id,grp)>(?,?)", "selectDeliveries": "(id,grp)>(?,?)", "listSoonestRetries": "(retry_at,id)>(?,?)"}

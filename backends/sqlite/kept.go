@@ -11,14 +11,14 @@ const (
 )
 
 // addKept adds the messages that are due, while the topic has no group.
-func (batch *exportBatch) addKept(c *conn, t topic, after row) error {
+func (x *export) addKept(batch *exportBatch, c *conn, t topic, after row) error {
 	if len(t.groups) > 0 {
 		return nil
 	}
 	if err := batch.addShared(c, t, after, []byte{}, lastID(batch.now)); batch.last == nil || err != nil {
 		return err
 	}
-	return c.exec(upsertExport, t.key, batch.last[0], batch.owner, batch.leaseEnd())
+	return c.exec(upsertExport, t.key, batch.last[0], x.owner, batch.leaseEnd())
 }
 
 // claimExported is for a topic's first group, as it is created.

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -249,6 +250,40 @@ func TestExportBoundsItsBatchesAndSetsDamagedRowsAside(t *testing.T) {
 		t.Errorf("%d were exported and %d are left, want %d and 0", len(items), left, want)
 	}
 	wantRowsInEach(t, b, []string{"anydelay_damaged"}, 2)
+}
+
+// Two groups' copies of one ID can be in two batches.
+func TestExportRemovesOnlyTheBatchesThatWereTaken(t *testing.T) {
+	t.Parallel()
+	b := open(t, tempPath(t), Config{})
+	now := stopClock(b, fixtureTime).now()
+	a, other := subscribe(t, b, "topic", "a"), subscribe(t, b, "topic", "b")
+	version := setTimer(t, b, "topic", now)
+	var bothClaimed sync.WaitGroup
+	bothClaimed.Add(2)
+	_, err := b.Export(t.Context(), nil, true, func(_ context.Context, batch driver.Batch) error {
+		bothClaimed.Done()
+		if bothClaimed.Wait(); batch.Items[0].Group == "a" {
+			return nil
+		}
+		waitUntil(t, func() bool { return countRows(t, b, "anydelay_deliveries") < 2 })
+		return errNotTaken
+	})
+	wantError(t, err, errNotTaken, "")
+	if claims := claimNow(t, a, noLimit); len(claims) != 0 {
+		t.Error("the copy that was taken is still there")
+	}
+	wantRowsInEach(t, b, []string{"anydelay_timers"}, 1)
+	wantOnly(t, claimNow(t, other, noLimit), version)
+}
+
+func waitUntil(t *testing.T, done func() bool) {
+	for began := time.Now(); !done(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > testTimeout {
+			t.Error("waited in vain")
+			return
+		}
+	}
 }
 
 type movable interface {
