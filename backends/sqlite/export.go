@@ -86,7 +86,7 @@ func (x *export) run(ctx context.Context) error {
 	for name := range groups {
 		x.drain(ctx, x.write, func(batch *exportBatch, c *conn, t topic, _ row) error { return batch.addBacklog(c, t, name, began) })
 	}
-	x.drain(ctx, x.backend.db.read, (*exportBatch).addScheduled)
+	x.drain(ctx, x.read, (*exportBatch).addScheduled)
 	x.taking.Wait()
 	if err = x.failure(); err != nil {
 		x.backend.db.file.notifier.notify(x.backend.namespace, x.topic) // of what was released
@@ -139,8 +139,9 @@ func (x *export) nextBatch(ctx context.Context, transact transactFunc, fill fill
 			return batch.addStamps(c, x.backend)
 		})
 	}
-	err = read(batchSize)
-	for limit := batchSize / 2; isFull(err) && limit > 0; limit /= 2 {
+	limit := x.backend.db.deletionLimit()
+	err = read(limit)
+	for limit /= 2; isFull(err) && limit > 0; limit /= 2 {
 		err = read(limit)
 	}
 	return batch, err
@@ -177,6 +178,15 @@ func (x *export) setAside(ctx context.Context, damaged row) error {
 	}
 	x.backend.logDamaged(x.topic, damaged)
 	return nil
+}
+
+// read runs beside the writes, but not on a nearly full disk: there each write needs a checkpoint, which a reader prevents.
+func (x *export) read(ctx context.Context, query func(*conn) error) error {
+	read := func() error { return x.backend.db.read(ctx, query) }
+	if x.backend.db.nearlyFull() {
+		return x.writing.Do(ctx, read)
+	}
+	return read()
 }
 
 func (x *export) write(ctx context.Context, change func(*conn) error) error {

@@ -88,7 +88,8 @@ func (b *backend) rekeyTopic(c *conn, name string) error {
 
 // deletePurged deletes all that has an old key, for the Purge of topicName.
 func (b *backend) deletePurged(ctx context.Context, topicName string, key int64) error {
-	for limit, done := batchSize, false; !done; {
+	for most, done := batchSize, false; !done; {
+		limit := min(most, b.db.deletionLimit())
 		err := b.db.write(ctx, func(c *conn) (err error) {
 			if done, err = deletePurgedBatch(c, key, limit); err != nil {
 				return err
@@ -96,7 +97,7 @@ func (b *backend) deletePurged(ctx context.Context, topicName string, key int64)
 			return b.notePurge(c, topicName) // Import must refuse until after the call's end
 		})
 		if isFull(err) && limit > 1 {
-			limit, done = limit/2, false
+			most, done = limit/2, false
 		} else if err != nil {
 			return err
 		}

@@ -25,6 +25,8 @@ const (
 	consumerReserve = 1 << 20
 	// walReserve is preallocated for the WAL, in case other programs fill the disk.
 	walReserve = 256 << 10
+	// lowSpaceBatchSize is about as many deletions as fit in walReserve.
+	lowSpaceBatchSize = 32
 	// fullWarningInterval is how often a disk that stays full is logged.
 	fullWarningInterval = 30 * time.Second
 )
@@ -51,6 +53,21 @@ func (db *database) lowOnSpace(walSize int64) bool {
 		s.walSize, s.low = walSize, low
 	}
 	return db.file.space.low
+}
+
+// nearlyFull is lowOnSpace for a caller that does not hold db.file.writing.
+func (db *database) nearlyFull() bool {
+	free, known := freeSpace(db.file.wal)
+	return known && free < lowSpace
+}
+
+// deletionLimit returns how many messages a purge or an export may delete at once. Each can change a page of its
+// own. A WAL that has grown into the consumers' reserve keeps that space, and then the file cannot grow.
+func (db *database) deletionLimit() int {
+	if db.nearlyFull() {
+		return lowSpaceBatchSize
+	}
+	return batchSize
 }
 
 // isFull includes the failure to grow the WAL's index, which is the error of opening on a full disk.
