@@ -183,6 +183,17 @@ func highestStampWins(c *check) {
 	t.checkListed("after calls whose stamps differ in their origin", delay.Filter{}, waiting...)
 	g.awaitDead(dead...)
 
+	// A cancel holds only until the same process publishes the version again.
+	again := delay.Timer("published again", now.Add(time.Hour), []byte("published after its cancel"))
+	for i, call := range []stampedCall{applyPut, cancelByID, applyPut} {
+		m := again
+		if call == cancelByID {
+			m.Timer = ""
+		}
+		s.call(s.movers[0], call, driver.Stamp{Clock: now.UnixNano() + int64(i), Origin: 7}, m.ID.Due(), []delay.Message{m})
+	}
+	t.checkLookup(again.ID, notYetDue(again)...)
+
 	c.beforeDue(namedMargin, func(due time.Time) {
 		now := time.Now().UnixNano()
 		waiting, _ = s.run(due, [2]driver.Stamp{{Clock: now - 1, Origin: 8}, {Clock: now, Origin: 7}})
