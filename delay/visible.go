@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/handling"
 	"github.com/anydelay/anydelay/internal/shared/limits"
 	"github.com/anydelay/anydelay/internal/shared/payload"
 )
@@ -68,15 +69,15 @@ func (c *Client) listWaiting(ctx context.Context, topic string, f Filter, yield 
 	if f.Key == "" {
 		q.Soonest = f.Soonest
 	}
-	best := soonest{limit: f.Soonest}
+	best, stored := soonest{limit: f.Soonest}, handling.Stored(ctx)
 	err := c.scanWaiting(ctx, topic, q, func(found driver.Pending) bool {
 		if !best.wants(found.At) {
 			return true
 		}
-		switch p := pendingOf(found); {
+		switch p := listedOf(found); {
 		case f.Key != "" && p.Key != f.Key:
 		case f.Soonest == 0:
-			return yield(p, nil)
+			return yield(p.handOver(stored), nil)
 		default:
 			best.add(p)
 		}
@@ -86,7 +87,7 @@ func (c *Client) listWaiting(ctx context.Context, topic string, f Filter, yield 
 		return err
 	}
 	for _, p := range best.sorted() {
-		if !yield(p, nil) {
+		if !yield(p.handOver(stored), nil) {
 			break
 		}
 	}
@@ -102,7 +103,7 @@ func (c *Client) Lookup(ctx context.Context, topic string, id ID) (Pending, erro
 	best := soonest{limit: 1}
 	err := c.scanWaiting(ctx, topic, driver.Query{ID: driver.ID(id)}, func(found driver.Pending) bool {
 		if ID(found.ID) == id || ID(payload.TimerOf(found.Payload)) == id {
-			best.add(pendingOf(found))
+			best.add(listedOf(found))
 		}
 		return true
 	})
@@ -110,7 +111,7 @@ func (c *Client) Lookup(ctx context.Context, topic string, id ID) (Pending, erro
 		return Pending{}, err
 	}
 	if found := best.sorted(); len(found) > 0 {
-		return found[0], nil
+		return found[0].handOver(handling.Stored(ctx)), nil
 	}
 	return Pending{}, fmt.Errorf("%s on %s: %w", id, topic, ErrNotWaiting)
 }
@@ -129,27 +130,41 @@ func (c *Client) scanWaiting(ctx context.Context, topic string, q driver.Query, 
 	return nil
 }
 
-func pendingOf(found driver.Pending) Pending {
-	return Pending{Message: storedMessage(found.Record), At: found.At, Group: found.Group, Attempts: found.Failures, Error: found.Error}
+// listed is a waiting message, both decoded and as the backend has it.
+type listed struct {
+	Pending
+	found driver.Pending
+}
+
+func listedOf(found driver.Pending) listed {
+	return listed{Pending{Message: storedMessage(found.Record), At: found.At, Group: found.Group, Attempts: found.Failures, Error: found.Error}, found}
+}
+
+// handOver serves [handling.WithStored].
+func (l listed) handOver(stored *driver.Pending) Pending {
+	if stored != nil {
+		*stored = l.found
+	}
+	return l.Pending
 }
 
 // soonest keeps the first few of many messages, in memory for twice that many. With no limit it is not added to.
 type soonest struct {
 	limit  int
-	kept   []Pending
+	kept   []listed
 	cutoff time.Time // of the last that is sure to be among them; zero until there have been enough
 }
 
 func (s *soonest) wants(at time.Time) bool { return s.cutoff.IsZero() || !at.After(s.cutoff) }
 
-func (s *soonest) add(p Pending) {
+func (s *soonest) add(p listed) {
 	if s.kept = append(s.kept, p); len(s.kept)/2 >= s.limit {
 		s.cutoff = s.sorted()[s.limit-1].At
 	}
 }
 
-func (s *soonest) sorted() []Pending {
-	slices.SortFunc(s.kept, func(a, b Pending) int {
+func (s *soonest) sorted() []listed {
+	slices.SortFunc(s.kept, func(a, b listed) int {
 		return cmp.Or(a.At.Compare(b.At), slices.Compare(a.ID[:], b.ID[:]), cmp.Compare(a.Group, b.Group))
 	})
 	s.kept = slices.Delete(s.kept, min(s.limit, len(s.kept)), len(s.kept))

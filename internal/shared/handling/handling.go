@@ -1,5 +1,5 @@
-// Package handling is what the core shares with cron and delayotel about a handler's call,
-// beyond what the public API shows.
+// Package handling is what the core shares with cron, delayotel and the CLI about a handler's call
+// or a listing, beyond what the public API shows.
 package handling
 
 import (
