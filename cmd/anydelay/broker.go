@@ -10,14 +10,19 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/cli/config"
+	"github.com/anydelay/anydelay/internal/move"
 	"github.com/anydelay/anydelay/internal/shared/brokerurl"
+	"github.com/anydelay/anydelay/internal/shared/concur"
 )
 
 const (
@@ -35,6 +40,13 @@ const (
 	mustExist access = false
 )
 
+// connection is a client and its backend, which closing the client closes.
+type connection struct {
+	*delay.Client
+	backend driver.Backend
+	broker  config.Broker
+}
+
 // brokers resolves brokers' names, and lists them through its File.
 func (a *app) brokers() config.Sources {
 	return config.Sources{Broker: a.brokerFlag, Path: a.configFlag, LookupEnv: os.LookupEnv}
@@ -42,38 +54,65 @@ func (a *app) brokers() config.Sources {
 
 // withClient connects to the broker in use, and closes the client after work.
 func (a *app) withClient(ctx context.Context, access access, work func(*delay.Client) error) error {
-	client, err := a.openSelected(ctx, access)
+	return a.withConnection(ctx, access, func(c connection) error { return work(c.Client) })
+}
+
+// withConnection is withClient for work that needs the backend too.
+func (a *app) withConnection(ctx context.Context, access access, work func(connection) error) error {
+	c, err := a.openSelected(ctx, access)
 	if err != nil {
 		return err
 	}
-	return errors.Join(work(client), client.Close())
+	return errors.Join(work(c), c.Close())
 }
 
 // openSelected connects to the broker that the flags, the environment or the config file choose.
-func (a *app) openSelected(ctx context.Context, access access) (*delay.Client, error) {
+func (a *app) openSelected(ctx context.Context, access access) (connection, error) {
 	broker, err := a.brokers().Choose()
 	if err != nil {
-		return nil, err
+		return connection{}, err
 	}
 	if broker.IsDefault {
 		a.statusf("no broker is set, so using %s (see --broker)", broker)
 	}
-	if brokerurl.Scheme(broker.URL) == "memory" {
+	if slices.ContainsFunc(broker.Each(), isMemory) {
 		a.statusf("memory: stores nothing, so no other command sees what this one does")
 	}
-	if path := missingFile(broker); path != "" && access == mustExist {
-		return nil, fmt.Errorf("there is no SQLite file %s; only publish, consume, forward and group create make one", path)
+	if access == mustExist {
+		if err := requireFiles(broker); err != nil {
+			return connection{}, err
+		}
 	}
 	return a.open(ctx, broker)
 }
 
+func isMemory(broker config.Broker) bool { return brokerurl.Scheme(broker.URL) == "memory" }
+
+// requireFiles fails if opening the broker would create a SQLite file.
+func requireFiles(broker config.Broker) error {
+	for _, one := range broker.Each() {
+		if path := missingFile(one); path != "" {
+			return fmt.Errorf("there is no SQLite file %s; only publish, consume, forward, group create and move --to make one", path)
+		}
+	}
+	return nil
+}
+
 // open connects to a broker within the time limit, and names it in any error.
-func (a *app) open(ctx context.Context, broker config.Broker) (client *delay.Client, err error) {
+func (a *app) open(ctx context.Context, broker config.Broker) (connection, error) {
+	backend, err := a.openBackend(ctx, broker)
+	if err != nil {
+		return connection{}, err
+	}
+	return connection{delay.New(backend, delay.WithLogger(a.logger(slog.LevelWarn))), backend, broker}, nil
+}
+
+func (a *app) openBackend(ctx context.Context, broker config.Broker) (backend driver.Backend, err error) {
 	err = a.connect(ctx, broker, func(ctx context.Context) error {
-		client, err = delay.Open(ctx, broker.URL, delay.WithLogger(a.logger(slog.LevelWarn)))
+		backend, err = move.Open(ctx, broker.URL, a.logger(slog.LevelWarn))
 		return err
 	})
-	return client, err
+	return backend, err
 }
 
 func (a *app) connect(ctx context.Context, broker config.Broker, dial func(context.Context) error) error {
@@ -95,6 +134,30 @@ func (a *app) call(ctx context.Context, do func(context.Context) error) error {
 	return callWithTimeout(ctx, cmp.Or(a.timeoutFlag, callTimeout), do)
 }
 
+// scan runs a call that may read a whole topic. That has no time limit, but ends once the broker has answered no ping for a call's.
+func (a *app) scan(ctx context.Context, c connection, do func(context.Context) error) error {
+	limit := cmp.Or(a.timeoutFlag, callTimeout)
+	ctx, cancel := context.WithCancelCause(ctx)
+	var watchdog sync.WaitGroup
+	defer watchdog.Wait()
+	defer cancel(nil)
+	watchdog.Go(func() {
+		for answered := time.Now(); concur.Sleep(ctx, limit/4); {
+			bounded, release := context.WithTimeout(ctx, limit)
+			err := c.Ping(bounded)
+			if release(); err == nil {
+				answered = time.Now()
+			} else if time.Since(answered) >= limit {
+				cancel(fmt.Errorf("no answer from the broker in %s (see --timeout): %w", limit, err))
+			}
+		}
+	})
+	if err := do(ctx); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	return nil
+}
+
 func callWithTimeout(ctx context.Context, limit time.Duration, do func(context.Context) error) error {
 	deadline := time.Now().Add(limit)
 	bounded, cancel := context.WithDeadline(ctx, deadline)
@@ -111,10 +174,10 @@ func callWithTimeout(ctx context.Context, limit time.Duration, do func(context.C
 	}
 }
 
-// missingFile returns the path of a SQLite file that opening the broker would create, or "".
+// missingFile returns the path of a SQLite file that opening the broker would create, or "". It is "" for "NEW from OLD".
 func missingFile(broker config.Broker) string {
 	u, err := brokerurl.Parse(broker.URL)
-	if err != nil || u.Scheme != "sqlite" || len(u.Hosts) > 0 || exists(u.File()) {
+	if err != nil || broker.New != nil || u.Scheme != "sqlite" || len(u.Hosts) > 0 || exists(u.File()) {
 		return ""
 	}
 	return u.File()

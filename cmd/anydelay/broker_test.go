@@ -49,7 +49,10 @@ func TestBrokerIsFlagThenEnvironmentThenConfigThenDefault(t *testing.T) {
 
 func TestOnlyCommandsThatStoreCreateAFile(t *testing.T) {
 	sh := newShell(t)
-	for _, command := range []string{"stats t", "cancel t -", "dead list t -g g", "dead redrive t -g g --all", "group delete t g"} {
+	for _, command := range []string{
+		"stats t", "cancel t -", "dead list t -g g", "dead redrive t -g g --all", "group delete t g",
+		"topics", "list t", "get t --timer a", "inspect t", "purge t --yes", "move --from sqlite:test.db --to sqlite:new.db",
+	} {
 		sh.command(strings.Fields(command)...).exits(1).says("no SQLite file test.db")
 	}
 	sh.wantEmptyFolder()

@@ -25,6 +25,7 @@ checked whole before anything is cancelled; a pipe is cancelled as it arrives.`,
 		Example: `  id=$(anydelay publish orders.timeout order-42 --in 30m)
   anydelay cancel orders.timeout "$id"
   anydelay cancel orders.timeout - < paid-ids.txt
+  anydelay list reminders --key customer-7 | anydelay cancel reminders -
   anydelay cancel chats.idle --timer chat-7
   anydelay cancel transfers --name rent-jan --due '2030-01-31 09:00' --tz Europe/Berlin`,
 		Args: checkCancelArgs,

@@ -46,6 +46,11 @@ func (a *app) demo(ctx context.Context) error {
 		}
 		broker = withSQLiteDir(dir, broker)
 	}
+	if broker.New != nil {
+		if err := requireFiles(broker); err != nil {
+			return err
+		}
+	}
 	client, err := a.open(ctx, broker)
 	if err != nil {
 		return err
@@ -55,5 +60,5 @@ func (a *app) demo(ctx context.Context) error {
 	}
 	// Older Windows consoles print colour codes as they are.
 	colored := progress.IsTerminal(a.stdout) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "" && os.Getenv("TERM") != "dumb"
-	return errors.Join(demo.Run(ctx, client, a.stdout, colored), client.Close())
+	return errors.Join(demo.Run(ctx, client.Client, a.stdout, colored), client.Close())
 }

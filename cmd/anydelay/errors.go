@@ -8,6 +8,7 @@ import (
 
 	_ "github.com/anydelay/anydelay/backends/all"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/cli/config"
 	"github.com/anydelay/anydelay/internal/shared/brokerurl"
 )
 
@@ -23,7 +24,12 @@ func exitCode(err error) int {
 func formatError(err error, args []string) string {
 	text := strings.ReplaceAll(err.Error(), delay.ErrInvalid.Error()+": ", "")
 	for _, arg := range args {
-		text = hidePassword(text, arg)
+		if name, value, found := strings.Cut(arg, "="); found && flagPattern.MatchString(name) {
+			arg = value
+		}
+		for _, broker := range config.Split(arg) {
+			text = hidePassword(text, broker)
+		}
 	}
 	return text
 }
@@ -31,9 +37,6 @@ func formatError(err error, args []string) string {
 // hidePassword hides the password of a URL or connection string that was given in
 // the wrong place, and which an error therefore quotes, whole or cut short.
 func hidePassword(text, arg string) string {
-	if name, value, found := strings.Cut(arg, "="); found && flagPattern.MatchString(name) {
-		arg = value
-	}
 	redacted := brokerurl.Redact(arg)
 	if redacted == arg || !strings.ContainsAny(arg, ":= ") {
 		return text // a word with a mere "@" is a file's name or an address

@@ -10,6 +10,7 @@ import (
 
 	"github.com/anydelay/anydelay/backends/kafka"
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/cli/invalid"
 	"github.com/anydelay/anydelay/internal/cli/worker"
 )
 
@@ -49,6 +50,9 @@ func (a *app) openForwarder(ctx context.Context, ref string) (forwarder *kafka.F
 	destination, err := a.brokers().Resolve(ref)
 	if err != nil {
 		return nil, err
+	}
+	if destination.New != nil {
+		return nil, invalid.Errorf(`it must be one Kafka topic, and not "NEW from OLD"`)
 	}
 	err = a.connect(ctx, destination, func(ctx context.Context) error {
 		forwarder, err = kafka.OpenForwarder(ctx, destination.URL)

@@ -22,8 +22,9 @@ import (
 func (a *app) publishCommand() *cobra.Command {
 	var file, key string
 	var headers []string
+	var keepIDs bool
 	cmd := &cobra.Command{
-		Use:   "publish TOPIC (BODY (--in DURATION | --due TIME) | --file FILE)",
+		Use:   "publish TOPIC (BODY (--in DURATION | --due TIME) | --file FILE [--keep-ids])",
 		Short: "Publish one message, or a file of them, and print the IDs",
 		Long: `Publish one message, or a file of them, and print one ID for each, in order.
 A BODY of - is read from stdin. A topic has one timer of each name, and the last
@@ -36,17 +37,24 @@ A file has one JSON object a line:
   {"body": "close it", "in": "10m", "timer": "chat-7"}
 
 A file is checked whole before anything is published, and every "in" counts from one instant.
-A pipe is published as it arrives, and stops at a bad line.`,
+A pipe is published as it arrives, and stops at a bad line.
+
+--keep-ids imports the lines of "anydelay list". Each message keeps its ID, and a retry
+goes back to its own group and time. What is already waiting is not added again.`,
 		Example: `  anydelay publish orders.timeout order-42 --in 30m
   anydelay publish transfers '{"amount":250}' --due '2030-01-31 09:00' --tz Europe/Berlin --name rent-jan
   anydelay publish chats.idle 'close it' --timer chat-7 --in 10m
   anydelay publish orders.timeout --file orders.jsonl > ids.txt
-  tail -f orders.jsonl | anydelay publish orders.timeout --file -`,
+  tail -f orders.jsonl | anydelay publish orders.timeout --file -
+  anydelay list orders.timeout | anydelay publish orders.timeout --file - --keep-ids -b sqlite:copy.db`,
 		Args: checkPublishArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			rules, err := a.rulesOfFlags(cmd)
 			if err != nil {
 				return err
+			}
+			if keepIDs {
+				return a.importFile(cmd.Context(), args[0], file, rules)
 			}
 			if file != "" {
 				return a.publishFile(cmd.Context(), args[0], file, rules)
@@ -75,12 +83,16 @@ A pipe is published as it arrives, and stops at a bad line.`,
 	flags.StringVar(&key, "key", "", "the message's `KEY`")
 	flags.StringArrayVarP(&headers, "header", "H", nil, "a header, as `NAME=VALUE`; repeat it for more")
 	flags.StringVarP(&file, "file", "f", "", "a `FILE` of JSON Lines, or - for stdin")
+	flags.BoolVar(&keepIDs, "keep-ids", false, "import the lines of list, with their IDs, groups and attempts")
 	must(cmd.RegisterFlagCompletionFunc("file", cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault)))
 	return cmd
 }
 
 func checkPublishArgs(cmd *cobra.Command, args []string) error {
 	if flagValue(cmd, "file") == nil {
+		if cmd.Flags().Changed("keep-ids") {
+			return errors.New("--keep-ids needs --file; for a pipe, --file -")
+		}
 		if len(args) == 1 {
 			return errors.New("missing BODY or --file")
 		}
@@ -189,12 +201,19 @@ func (a *app) publishFile(ctx context.Context, topic, path string, rules input.R
 	if err := sender.check(ctx, source, input.Messages(rules)); err != nil {
 		return err
 	}
+	sender.print = idPrinter(a, source, func(msg delay.Message) delay.ID { return msg.ID })
+	return a.withClient(ctx, mayCreate, func(client *delay.Client) error {
+		return sender.send(ctx, func(ctx context.Context, batch []delay.Message) error { return client.Publish(ctx, topic, batch...) })
+	})
+}
 
+// idPrinter returns a function that prints the IDs of a batch from the source.
+func idPrinter[T any](a *app, source *input.Source, idOf func(T) delay.ID) func([]T) error {
 	var lines []byte
-	sender.print = func(batch []delay.Message) error {
+	return func(batch []T) error {
 		lines = lines[:0]
-		for _, msg := range batch {
-			lines = append(append(lines, msg.ID.String()...), '\n')
+		for _, item := range batch {
+			lines = append(append(lines, idOf(item).String()...), '\n')
 		}
 		_, err := a.stdout.Write(lines)
 		if output.IsBrokenPipe(err) && source.IsFile() {
@@ -202,7 +221,4 @@ func (a *app) publishFile(ctx context.Context, topic, path string, rules input.R
 		}
 		return err
 	}
-	return a.withClient(ctx, mayCreate, func(client *delay.Client) error {
-		return sender.send(ctx, func(ctx context.Context, batch []delay.Message) error { return client.Publish(ctx, topic, batch...) })
-	})
 }

@@ -2,12 +2,15 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/anydelay/anydelay/backends/kafka"
 	"github.com/anydelay/anydelay/backends/rabbitmq"
+	"github.com/anydelay/anydelay/internal/cli/config"
 	"github.com/anydelay/anydelay/internal/cli/invalid"
 	"github.com/anydelay/anydelay/internal/shared/brokerurl"
 )
@@ -22,7 +25,8 @@ func (a *app) relayCommand() *cobra.Command {
 		Short: "Move waiting messages along, apart from any consumer",
 		Long: `On Kafka and RabbitMQ a relay moves messages from level to level until they are
 due. Every consumer runs one, unless its URL has relay=off. This runs one on its
-own, until a signal ends it. Any number of relays share a namespace's work.`,
+own, until a signal ends it. Any number of relays share a namespace's work.
+With "NEW from OLD", it runs one for each broker that needs it.`,
 		Example: `  anydelay relay --broker kafka://localhost:9092`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -36,21 +40,37 @@ func (a *app) relay(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := brokerurl.Foreign(broker.URL); err != nil {
-		return invalid.Errorf("%w", err)
+	var logs []config.Broker
+	for _, one := range broker.Each() {
+		if err := brokerurl.Foreign(one.URL); err != nil {
+			return invalid.Errorf("%w", err)
+		}
+		if relays[brokerurl.Scheme(one.URL)] != nil {
+			logs = append(logs, one)
+		}
 	}
-	run := relays[brokerurl.Scheme(broker.URL)]
-	if run == nil {
+	if len(logs) == 0 {
 		return invalid.Errorf("only Kafka and RabbitMQ need a relay, and the broker's URL does not begin with kafka://, amqp:// or amqps:// (see --broker)")
 	}
 	// RunRelay has no limit for connecting alone, so a client tries that within --timeout.
-	client, err := a.open(ctx, broker)
-	if err != nil {
-		return err
+	for _, one := range logs {
+		client, err := a.open(ctx, one)
+		if err != nil {
+			return err
+		}
+		if err := client.Close(); err != nil {
+			return err
+		}
 	}
-	if err := client.Close(); err != nil {
-		return err
+	running, ctx := errgroup.WithContext(ctx)
+	for _, one := range logs {
+		a.statusf("relaying on %s", one)
+		running.Go(func() error {
+			if err := relays[brokerurl.Scheme(one.URL)](ctx, one.URL, a.logger(slog.LevelInfo).With("broker", one.String())); err != nil {
+				return fmt.Errorf("%s: %w", one, err)
+			}
+			return nil
+		})
 	}
-	a.statusf("relaying on %s", broker)
-	return run(ctx, broker.URL, a.logger(slog.LevelInfo))
+	return running.Wait()
 }

@@ -40,6 +40,8 @@ sqlite:anydelay.db. It is a URL, or a name in the config file:
 
   sqlite:anydelay.db    redis://localhost:6379    amqp://localhost    kafka://localhost:9092
 
+While you move to another broker, it is "NEW from OLD": see "anydelay help move".
+
 Results go to stdout, progress and logs to stderr.
 The exit code is 0, 1 for a failure, or 2 for wrong usage or input.`,
 		Example: `  anydelay demo
@@ -54,7 +56,7 @@ The exit code is 0, 1 for a failure, or 2 for wrong usage or input.`,
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 
 	flags := root.PersistentFlags()
-	flags.StringVarP(&a.brokerFlag, "broker", "b", "", "a broker's `URL`, or its name in the config file")
+	flags.StringVarP(&a.brokerFlag, "broker", "b", "", "a broker's `URL`, its name in the config file, or 'NEW from OLD'")
 	flags.StringVar(&a.configFlag, "config", "", "the config `FILE` (default $ANYDELAY_CONFIG, else ./anydelay.yaml)")
 	flags.Var(durationFlag{&a.timeoutFlag}, "timeout",
 		fmt.Sprintf("how long to wait for the broker (default %s to connect, %s for a call)", connectTimeout, callTimeout))
@@ -64,6 +66,7 @@ The exit code is 0, 1 for a failure, or 2 for wrong usage or input.`,
 
 	root.AddCommand(
 		a.demoCommand(), a.publishCommand(), a.cancelCommand(), a.consumeCommand(), a.statsCommand(),
+		a.topicsCommand(), a.listCommand(), a.getCommand(), a.inspectCommand(), a.purgeCommand(), a.moveCommand(),
 		a.deadCommand(), a.groupCommand(), a.forwardCommand(), a.relayCommand(), a.compareCommand(),
 	)
 	return root

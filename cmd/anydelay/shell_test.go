@@ -231,15 +231,15 @@ func (t *syncBuffer) has(phrase string) func() bool {
 	return func() bool { return strings.Contains(t.String(), phrase) }
 }
 
-// line is a line of consume or dead list.
+// line is a line of consume, list or dead list.
 type line struct {
-	ID, Topic, Timer, Key, Body, Error string
-	BodyBase64                         []byte `json:"body_base64"`
-	Headers                            map[string]string
-	Due, Received                      time.Time
-	LateMS                             float64   `json:"late_ms"`
-	FailedAt                           time.Time `json:"failed_at"`
-	Attempt, Attempts                  int
+	ID, Topic, Timer, Key, Body, Group, Error, Note string
+	BodyBase64                                      []byte `json:"body_base64"`
+	Headers                                         map[string]string
+	Due, At, Received                               time.Time
+	LateMS                                          float64   `json:"late_ms"`
+	FailedAt                                        time.Time `json:"failed_at"`
+	Attempt, Attempts                               int
 }
 
 func (sh *shell) parse(text string) (lines []line) {

@@ -5,12 +5,11 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"strconv"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/internal/cli/output"
 )
 
 func (a *app) statsCommand() *cobra.Command {
@@ -25,8 +24,10 @@ Kafka and RabbitMQ they include cancelled ones.
   ladder     on Kafka and RabbitMQ, not yet due in the whole namespace
   kept       due, and kept for the topic's first group
   due, dead  each group's backlog and dead letters
+  retrying   each group's messages that wait for a retry or the end of a snooze
 
-A count that the broker cannot give is "unknown", or null in JSON.`,
+A count that the broker cannot give at once is "unknown", or null in JSON.
+"anydelay inspect" takes longer, gives them all, and says why messages fail.`,
 		Example: `  anydelay stats orders.timeout
   anydelay stats orders.timeout --json | jq '.groups[].dead'`,
 		Args: topicThen(),
@@ -41,6 +42,9 @@ A count that the broker cannot give is "unknown", or null in JSON.`,
 						return json.NewEncoder(a.stdout).Encode(statsJSONOf(stats))
 					}
 					_, err = a.stdout.Write(statsTable(stats))
+					if hint := inspectHint(stats); hint != "" {
+						a.statusf("%s: anydelay inspect %s", hint, args[0])
+					}
 					return err
 				})
 			})
@@ -48,6 +52,18 @@ A count that the broker cannot give is "unknown", or null in JSON.`,
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
 	return cmd
+}
+
+// inspectHint says what more inspect would tell, or is "".
+func inspectHint(stats delay.Stats) (hint string) {
+	for _, group := range stats.Groups {
+		if group.Retrying < 0 {
+			return "this broker cannot count retries at once, so failing messages do not show here; to count them"
+		} else if group.Retrying > 0 {
+			hint = "to see why messages are retrying"
+		}
+	}
+	return hint
 }
 
 type statsJSON struct {
@@ -58,45 +74,31 @@ type statsJSON struct {
 }
 
 type groupJSON struct {
-	Name string `json:"name"`
-	Due  *int64 `json:"due"`
-	Dead *int64 `json:"dead"`
+	Name     string `json:"name"`
+	Due      *int64 `json:"due"`
+	Dead     *int64 `json:"dead"`
+	Retrying *int64 `json:"retrying"`
 }
 
 func statsJSONOf(stats delay.Stats) statsJSON {
-	object := statsJSON{Scheduled: countOrNil(stats.Scheduled), Ladder: countOrNil(stats.Ladder), Kept: countOrNil(stats.Kept), Groups: []groupJSON{}}
+	object := statsJSON{Scheduled: output.CountOrNil(stats.Scheduled), Ladder: output.CountOrNil(stats.Ladder), Kept: output.CountOrNil(stats.Kept), Groups: []groupJSON{}}
 	for _, group := range stats.Groups {
-		object.Groups = append(object.Groups, groupJSON{group.Name, countOrNil(group.Due), countOrNil(group.Dead)})
+		object.Groups = append(object.Groups, groupJSON{group.Name, output.CountOrNil(group.Due), output.CountOrNil(group.Dead), output.CountOrNil(group.Retrying)})
 	}
 	return object
 }
 
-// countOrNil is nil where the broker cannot tell.
-func countOrNil(count int64) *int64 {
-	if count < 0 {
-		return nil
-	}
-	return &count
-}
-
-func countOrUnknown(count int64) string {
-	if count < 0 {
-		return "unknown"
-	}
-	return strconv.FormatInt(count, 10)
-}
-
 func statsTable(stats delay.Stats) []byte {
 	var text bytes.Buffer
-	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(table, "scheduled\t%s\nladder\t%s\nkept\t%s\n\n", countOrUnknown(stats.Scheduled), countOrUnknown(stats.Ladder), countOrUnknown(stats.Kept))
+	table := output.NewTable(&text)
+	fmt.Fprintf(table, "scheduled\t%s\nladder\t%s\nkept\t%s\n\n", output.Count(stats.Scheduled), output.Count(stats.Ladder), output.Count(stats.Kept))
 	if len(stats.Groups) == 0 {
 		fmt.Fprintln(table, "no groups")
 	} else {
-		fmt.Fprintln(table, "GROUP\tDUE\tDEAD")
+		fmt.Fprintln(table, "GROUP\tDUE\tDEAD\tRETRYING")
 	}
 	for _, group := range stats.Groups {
-		fmt.Fprintf(table, "%s\t%s\t%s\n", group.Name, countOrUnknown(group.Due), countOrUnknown(group.Dead))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", group.Name, output.Count(group.Due), output.Count(group.Dead), output.Count(group.Retrying))
 	}
 	_ = table.Flush() // to memory
 	return text.Bytes()

@@ -62,7 +62,7 @@ func (a *app) work(ctx context.Context, flags consumerFlags, job worker.Job) err
 		defer time.AfterFunc(flags.span, cancel).Stop()
 	}
 	defer a.explainDrain(ctx, flags.drain)()
-	if err := worker.Run(ctx, client, job); !errors.Is(err, worker.ErrReaderGone) {
+	if err := worker.Run(ctx, client.Client, job); !errors.Is(err, worker.ErrReaderGone) {
 		return err
 	}
 	return nil

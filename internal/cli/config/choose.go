@@ -3,9 +3,11 @@ package config
 import (
 	"errors"
 	"io/fs"
+	"slices"
 	"strings"
 
 	"github.com/anydelay/anydelay/internal/cli/invalid"
+	"github.com/anydelay/anydelay/internal/move"
 	"github.com/anydelay/anydelay/internal/shared/brokerurl"
 )
 
@@ -22,11 +24,16 @@ type Broker struct {
 	Name      string // in the config file; empty if it was given as a URL
 	URL       string
 	IsDefault bool // nothing named a broker
+	// New and Old are the two brokers of "NEW from OLD", and otherwise nil.
+	New, Old *Broker
 }
 
 func (b Broker) String() string {
-	if b.Name != "" {
+	switch {
+	case b.Name != "":
 		return b.Name
+	case b.New != nil:
+		return b.New.String() + separator + b.Old.String()
 	}
 	return brokerurl.Redact(b.URL)
 }
@@ -54,6 +61,12 @@ func (s Sources) Choose() (Broker, error) {
 		return Broker{}, f.errorAt(f.use.line, `"use": %w`, err)
 	case f.use.value == "":
 		return Broker{URL: DefaultURL, IsDefault: true}, nil
+	case len(f.split(ref)) > 1:
+		pair, err := f.pair(ref, s.LookupEnv)
+		if err != nil {
+			return Broker{}, f.errorAt(f.use.line, `"use": %w`, err)
+		}
+		return pair, nil
 	case isURL(ref):
 		return Broker{URL: ref}, nil
 	}
@@ -68,6 +81,7 @@ func (s Sources) Choose() (Broker, error) {
 
 // Several returns the brokers for some URLs or names. For none, it returns the
 // flag's, else all that the config file names, else the one that Choose does.
+// Of "NEW from OLD" it returns each broker that is not among the others.
 func (s Sources) Several(refs []string) ([]Broker, error) {
 	if len(refs) == 0 && s.Broker == "" {
 		f, err := s.File()
@@ -78,7 +92,7 @@ func (s Sources) Several(refs []string) ([]Broker, error) {
 	}
 	if len(refs) == 0 {
 		broker, err := s.Choose()
-		return []Broker{broker}, err
+		return broker.Each(), err
 	}
 	brokers := make([]Broker, len(refs))
 	for i, ref := range refs {
@@ -87,19 +101,22 @@ func (s Sources) Several(refs []string) ([]Broker, error) {
 			return nil, err
 		}
 	}
-	return brokers, nil
+	return withoutPairs(brokers), nil
 }
 
-// Resolve returns the broker for a URL, or for a name in the config file.
+// Resolve returns the broker for a URL, a name in the config file, or "NEW from OLD" with either.
 func (s Sources) Resolve(ref string) (Broker, error) {
 	ref = strings.TrimSpace(ref)
+	f := &File{}
 	// A URL needs no config file, so the default one is not read, and an error in it does no harm.
-	if isURL(ref) && s.setting(s.Path, PathVariable) == "" {
-		return Broker{URL: ref}, nil
+	if slices.ContainsFunc(move.Separator.Split(ref, -1), isNoURL) || s.setting(s.Path, PathVariable) != "" {
+		var err error
+		if f, err = s.File(); err != nil {
+			return Broker{}, err
+		}
 	}
-	f, err := s.File()
-	if err != nil {
-		return Broker{}, err
+	if len(f.split(ref)) > 1 {
+		return f.pair(ref, s.LookupEnv)
 	}
 	if isURL(ref) {
 		return Broker{URL: ref}, nil
@@ -134,7 +151,8 @@ func (s Sources) setting(flag, variable string) string {
 	return strings.TrimSpace(value)
 }
 
-func isURL(ref string) bool { return brokerurl.Scheme(ref) != "" }
+func isURL(ref string) bool   { return brokerurl.Scheme(ref) != "" }
+func isNoURL(ref string) bool { return !isURL(ref) }
 
 func (f *File) find(name string) (entry, bool) {
 	for _, broker := range f.brokers {
@@ -147,10 +165,26 @@ func (f *File) find(name string) (entry, bool) {
 
 func (f *File) broker(e entry, lookup func(string) (string, bool)) (Broker, error) {
 	url, err := expand(e.value, lookup)
+	if err != nil || len(f.split(url)) == 1 {
+		return f.single(e, lookup)
+	}
+	pair, err := f.pair(url, lookup)
 	if err != nil {
 		return Broker{}, f.errorAt(e.line, "broker %s: %w", quote(e.name), err)
 	}
-	if !isURL(url) {
+	pair.Name = e.name
+	return pair, nil
+}
+
+// single returns an entry's broker, which must not be "NEW from OLD".
+func (f *File) single(e entry, lookup func(string) (string, bool)) (Broker, error) {
+	url, err := expand(e.value, lookup)
+	switch {
+	case err != nil:
+		return Broker{}, f.errorAt(e.line, "broker %s: %w", quote(e.name), err)
+	case len(f.split(url)) > 1:
+		return Broker{}, f.errorAt(e.line, `broker %s is itself "NEW from OLD"`, quote(e.name))
+	case !isURL(url):
 		if err := brokerurl.Foreign(url); err != nil {
 			return Broker{}, f.errorAt(e.line, "broker %s: %w", quote(e.name), err)
 		}

@@ -6,6 +6,8 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
+
+	"github.com/anydelay/anydelay/internal/move"
 )
 
 var (
@@ -38,12 +40,27 @@ func expand(template string, lookup func(string) (string, bool)) (string, error)
 		case !isSet:
 			return "", fmt.Errorf("the environment variable %s is not set", name)
 		default:
-			value = escape(value, masked[:from], masked[to:])
+			start, end := urlAround(template, masked, from)
+			value = escape(value, masked[start:from], masked[to:end])
 		}
 		expanded.WriteString(template[done:from] + value)
 		done = to
 	}
 	return strings.TrimSpace(expanded.String() + template[done:]), nil
+}
+
+// urlAround returns the bounds of the URL that has a position, in a template that may be "NEW from OLD".
+func urlAround(template, masked string, position int) (start, end int) {
+	for _, at := range move.Separator.FindAllStringIndex(masked, -1) {
+		switch next := template[at[1]:]; {
+		case !hasKnownScheme(next) && !strings.HasPrefix(next, "${"):
+		case at[1] <= position:
+			start = at[1]
+		default:
+			return start, at[0]
+		}
+	}
+	return start, len(masked)
 }
 
 // escape escapes a value that stands between two pieces of a URL.

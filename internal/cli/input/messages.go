@@ -20,16 +20,34 @@ import (
 // fields lists what a line may hold. Those from "id" on are what output lines add.
 var fields = []string{
 	"body", "in", "due", "key", "name", "timer", "headers", "body_base64", "key_base64", "headers_base64",
-	"id", "topic", "received", "late_ms", "attempt", "attempts", "error", "failed_at",
+	"id", "topic", "received", "late_ms", "attempt", "attempts", "error", "failed_at", "at", "group", "note",
 }
 
 // Messages returns the parser of JSON Lines. Each message is within every limit.
 func Messages(rules Rules) Parser[delay.Message] {
-	return func(r io.Reader) iter.Seq2[delay.Message, error] {
-		return func(yield func(delay.Message, error) bool) {
+	return objects(false, func(o *messageObject) (delay.Message, error) {
+		if err := o.checkNoRetry(rules); err != nil {
+			return delay.Message{}, err
+		}
+		return o.Message(rules, quoted)
+	})
+}
+
+// objects returns a parser of JSON Lines that converts each.
+func objects[T any](keepIDs bool, convert func(*messageObject) (T, error)) Parser[T] {
+	return func(r io.Reader) iter.Seq2[T, error] {
+		return func(yield func(T, error) bool) {
+			o := new(messageObject)
 			for s := newStream(r); ; {
-				msg, err := readMessage(s, rules)
-				if errors.Is(err, io.EOF) || !yield(msg, err) || err != nil {
+				var item T
+				*o = messageObject{keepID: keepIDs}
+				err := o.readFrom(s)
+				if err == nil {
+					if item, err = convert(o); err != nil {
+						err = invalid.Errorf("line %d: %w", s.objectLine, err)
+					}
+				}
+				if errors.Is(err, io.EOF) || !yield(item, err) || err != nil {
 					return
 				}
 			}
@@ -40,42 +58,39 @@ func Messages(rules Rules) Parser[delay.Message] {
 // messageObject is a line that is being read.
 type messageObject struct {
 	Draft
+	exported
+	keepID                   bool
 	seen                     uint32 // a bit for each of fields
 	hasBody, hasKey, nilBody bool
 }
 
-func readMessage(s *stream, rules Rules) (delay.Message, error) {
+func (o *messageObject) readFrom(s *stream) error {
 	if err := s.openObject(); err != nil {
-		return delay.Message{}, err
+		return err
 	}
-	var o messageObject
 	for {
 		token, err := s.ReadToken()
 		if err != nil {
-			return delay.Message{}, s.wrapError("", err)
+			return s.wrapError("", err)
 		}
 		if token.Kind() == '}' {
 			break
 		}
 		field, err := o.acceptField(token.String())
 		if err != nil {
-			return delay.Message{}, s.wrapError("", err)
+			return s.wrapError("", err)
 		}
 		if err := o.read(s, field); err != nil {
-			return delay.Message{}, s.wrapError(field, err)
+			return s.wrapError(field, err)
 		}
 	}
 	if o.nilBody && !o.hasBody {
 		o.Body, o.hasBody = []byte("null"), true
 	}
-	msg, err := o.Message(rules, quoted)
 	if !o.hasBody {
-		err = errors.New(`"body" is missing; for an empty one, write "body": ""`)
+		return invalid.Errorf(`line %d: "body" is missing; for an empty one, write "body": ""`, s.objectLine)
 	}
-	if err != nil {
-		return delay.Message{}, invalid.Errorf("line %d: %w", s.objectLine, err)
-	}
-	return msg, nil
+	return nil
 }
 
 // acceptField returns a field's canonical name, or an error if it is unknown or repeated.
@@ -86,6 +101,9 @@ func (o *messageObject) acceptField(written string) (string, error) {
 	}
 	if i < 0 {
 		known := fields[:slices.Index(fields, "id")]
+		if o.keepID {
+			known = exportedFields
+		}
 		return "", fmt.Errorf("unknown field %s; the fields are %s", quoted(written), strings.Join(known, ", "))
 	}
 	if o.seen&(1<<i) != 0 {
@@ -148,9 +166,17 @@ func (o *messageObject) read(s *stream, field string) error {
 	case "headers", "headers_base64":
 		err = errors.New(`must be an object such as {"tenant": "acme"}`)
 	case "id":
-		// An output line's ID is ignored. Anything else is refused, or the user might think it names the message.
-		if _, err := idOf(value); err != nil {
+		// Unless it is kept, an output line's ID is ignored. Anything else is refused, or the user might think it names the message.
+		if o.id, err = idOf(value); err != nil && !o.keepID {
 			return errors.New(`only an output line has one, and every message gets a new ID; to choose the ID, use "name" and "due"`)
+		}
+	case "at":
+		o.at, err = optionalText(value)
+	case "group":
+		o.group, err = textOf(value, false)
+	default:
+		if o.keepID {
+			err = o.readRetry(field, value)
 		}
 	}
 	return err
@@ -239,7 +265,7 @@ func idOf(value jsontext.Value) (delay.ID, error) {
 	if err != nil {
 		return delay.ID{}, err
 	}
-	return delay.ParseID(text)
+	return delay.ParseID(strings.TrimSpace(text))
 }
 
 // decodeBase64 takes the standard and the URL alphabet, padded or not.

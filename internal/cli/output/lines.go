@@ -1,4 +1,4 @@
-// Package output writes the CLI's JSON lines, each of which is valid input for publish.
+// Package output writes the CLI's JSON lines, each of which is valid input for publish, and the parts of its tables.
 package output
 
 import (
@@ -41,6 +41,21 @@ func AppendDeadLetter(line []byte, topic string, d delay.DeadLetter) []byte {
 	line = appendQuoted(append(line, `,"error":`...), d.Error)
 	line = d.FailedAt.UTC().AppendFormat(append(line, `,"failed_at":"`...), milliLayout)
 	return append(line, "\"}\n"...)
+}
+
+// AppendPending appends the line for a waiting message. The note is what the core keeps from one delivery to the next.
+func AppendPending(line []byte, topic string, p delay.Pending, note []byte) []byte {
+	line = appendMessage(line, topic, p.Message)
+	line = append(p.At.UTC().AppendFormat(append(line, `,"at":"`...), milliLayout), '"')
+	if p.Group != "" {
+		line = appendQuoted(append(line, `,"group":`...), p.Group)
+		line = strconv.AppendInt(append(line, `,"attempts":`...), int64(p.Attempts), 10)
+		line = appendQuoted(append(line, `,"error":`...), p.Error)
+	}
+	if len(note) > 0 {
+		line = appendBase64(append(line, `,"note":`...), note)
+	}
+	return append(line, "}\n"...)
 }
 
 func appendMessage(line []byte, topic string, msg delay.Message) []byte {

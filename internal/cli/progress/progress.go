@@ -55,6 +55,14 @@ func (b *Bar) Add(n int) {
 	_ = b.drawn.Set(b.done) // a bar that cannot be drawn harms nothing
 }
 
+// SetTotal changes the total, for work whose size is an estimate.
+func (b *Bar) SetTotal(total int) {
+	if b != nil && total != b.total {
+		b.Clear()
+		b.total = total
+	}
+}
+
 // Clear erases the bar, so that other text can be written. The next Add draws it again.
 func (b *Bar) Clear() {
 	if b != nil && b.drawn != nil {
