@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -84,7 +83,7 @@ func (t *transport) JoinFirst(ctx context.Context, g logengine.Group) (logengine
 	return r, nil
 }
 
-// Sweep deletes nothing. It reads the levels too: for what is overdue there, and for topics that cannot be named because their ready topic was deleted.
+// Sweep has only what is kept for a first group, since Scan sees all else. It deletes nothing.
 func (t *transport) Sweep(ctx context.Context, topics []string, everything bool, filter logengine.RecordFilter) (unseen int64, err error) {
 	lists, err := t.readTopics(ctx)
 	if err != nil {
@@ -107,24 +106,11 @@ func (t *transport) Sweep(ctx context.Context, topics []string, everything bool,
 		})
 		return nil
 	}
-	var overdue atomic.Int64
-	now := time.Now()
-	err = t.readLevels(ctx, visit, func(r *envelope.Record) bool {
-		switch {
-		case r.Topic == logengine.CheckTopic || !everything && !named[r.Topic]:
-			return false
-		case !r.At.After(now):
-			overdue.Add(1)
-			return false
-		}
-		return !named[r.Topic] && len(lists[r.Topic].groups) == 0
-	})
-	unseen = overdue.Load()
 	for topic, list := range lists {
-		if len(list.groups) == 0 && err == nil {
-			err = t.readKept(ctx, list.kept(topic), visit)
-		} else if !named[topic] {
+		if len(list.groups) > 0 && !named[topic] {
 			unseen = -1 // the caller does not know of its groups
+		} else if len(list.groups) == 0 && err == nil {
+			err = t.readKept(ctx, list.kept(topic), visit)
 		}
 	}
 	return unseen, cmp.Or(calls.Wait(), err)
@@ -142,20 +128,4 @@ func (t *transport) readKept(ctx context.Context, kept groupRecord, visit logeng
 		}
 		return visit(ctx, page)
 	}), errHasGroup)
-}
-
-func (t *transport) readLevels(ctx context.Context, visit logengine.RecordVisitor, wanted func(*envelope.Record) bool) error {
-	from, err := t.relayPosition(ctx, wanted)
-	if err != nil {
-		return err
-	}
-	levels, _, err := t.levelAndReadyTopics(ctx, nil)
-	if err != nil {
-		return err
-	}
-	extents, err := t.extents(ctx, from, levels...)
-	if err != nil {
-		return err
-	}
-	return t.readExtents(ctx, extents, visit)
 }

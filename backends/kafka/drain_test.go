@@ -3,7 +3,7 @@ package kafka
 import (
 	"context"
 	"errors"
-	"slices"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -98,31 +98,53 @@ func (a *app) sweep(topics []string, everything bool, wantUnseen int64, want ...
 	}
 }
 
-func TestSweepPassesWhatIsKeptAndCountsWhatIsOverdue(t *testing.T) {
+func TestSweepPassesWhatIsKept(t *testing.T) {
 	t.Parallel()
-	a := shared(t).newApp("partitions", "1", "relay", "off", "levels", "2s,1h")
-	ctx, topics := t.Context(), []string{a.topic}
-	kept, waiting := a.publish(series(2500, 0, 0)...), a.publish(series(3, 2*time.Hour, 0)...)
-	a.writeLevel(a.transport.names.level(a.transport.levels[0]), time.Now().Add(-time.Minute), series(2, 0, 0)...)
-	a.sweep(topics, false, 2, kept...)
+	a := shared(t).newApp("partitions", "1", "relay", "off")
+	topics, kept := []string{a.topic}, a.publish(series(2500, 0, 0)...)
+	a.publish(series(3, 2*time.Hour, 0)...)
+	a.sweep(topics, false, 0, kept...)
 	a.sweep([]string{"other"}, false, 0)
-	a.sweep(nil, true, 2, slices.Concat(kept, waiting)...)
+	a.sweep(nil, true, 0, kept...)
 
 	failure := errors.New("the new broker is away")
-	_, err := a.transport.Sweep(ctx, topics, false, func(context.Context, []envelope.Record) ([]bool, error) { return nil, failure })
+	_, err := a.transport.Sweep(t.Context(), topics, false, func(context.Context, []envelope.Record) ([]bool, error) { return nil, failure })
 	wantError(t, err, failure)
 
-	g := a.ensureGroup()
-	a.sweep(topics, true, 2)
+	a.ensureGroup()
+	a.sweep(topics, true, 0)
 	a.sweep(nil, true, -1)
-	must(t, a.transport.StartRelay(ctx))
+}
+
+// No relay has run for an hour. One topic's ready topic is missing, so that only the level tells of it.
+func TestExportCountsAndThenTakesWhatIsOverdueOnALevel(t *testing.T) {
+	t.Parallel()
+	a := shared(t).newApp("partitions", "1", "relay", "off")
+	ctx, level, hourAgo := t.Context(), a.transport.names.level(a.transport.levels[0]), time.Now().Add(-time.Hour)
+	must(t, a.transport.ensureNamespace(ctx))
+	msgs := append(series(2, -time.Hour, 0), delay.After(time.Hour, nil))
+	a.writeLevel(level, hourAgo, msgs...)
+
+	taken := newSightings(t)
+	export := func() int64 {
+		left, err := a.backend.Export(ctx, nil, true, func(ctx context.Context, batch driver.Batch) error {
+			for _, item := range batch.Items {
+				_ = taken.visit(ctx, []envelope.Record{{Copy: envelope.Copy{ID: item.ID}}})
+			}
+			return nil
+		})
+		must(t, err)
+		return left[a.topic] + left[""]
+	}
+	if left := export(); left == 0 && taken.are(msgs...) != nil {
+		t.Errorf("nothing is said to be left, though the mover %v", taken.are(msgs...))
+	}
 	eventually(t, func() error {
-		if unseen, err := a.transport.Sweep(ctx, topics, false, newSightings(t).filter); err != nil || unseen != 0 {
-			return errors.Join(err, errors.New("the overdue records are still on their level"))
+		if left := export(); left != 0 {
+			return fmt.Errorf("%d are left", left)
 		}
-		return nil
+		return taken.are(msgs...)
 	})
-	a.wantUnfinished(g, int64(len(kept)+2))
 }
 
 func TestDropDueMovesIdleGroupsOnAndSparesWhatFollows(t *testing.T) {

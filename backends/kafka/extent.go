@@ -71,57 +71,52 @@ func (t *transport) extents(ctx context.Context, from position, topics ...*wire.
 	return extents, nil
 }
 
-// readExtents calls visit on the caller's goroutine, and reads ahead meanwhile by one fetch for each reader.
+// readExtents calls visit on the caller's goroutine, and reads ahead meanwhile by a fetch and a page for each reader.
 func (t *transport) readExtents(ctx context.Context, extents []extent, visit logengine.RecordVisitor) error {
 	reading, stop := context.WithCancel(ctx)
-	fetched := make(chan []envelope.Record)
-	var readErr error // set before fetched is closed
+	pages := make(chan []envelope.Record)
+	var readErr error // set before pages is closed
 	go func() {
-		defer close(fetched)
+		defer close(pages)
 		readers, reading := errgroup.WithContext(reading)
 		readers.SetLimit(extentReaders)
 		for _, e := range extents {
-			readers.Go(func() error { return t.readExtent(reading, e, fetched) })
+			readers.Go(func() error { return t.readExtent(reading, e, pages) })
 		}
 		readErr = readers.Wait()
 	}()
 	defer func() {
 		stop()
 		for open := true; open; {
-			_, open = <-fetched
+			_, open = <-pages
 		}
 	}()
 
-	var page []envelope.Record
-	var pageBytes int
-	for records := range fetched {
-		for i := range records {
-			if page == nil {
-				page = make([]envelope.Record, 0, min(len(records), maxPageRecords))
-			}
-			page, pageBytes = append(page, records[i]), pageBytes+len(records[i].Payload)
-			if len(page) < maxPageRecords && pageBytes < maxPageBytes {
-				continue
-			}
-			if err := visit(ctx, page); err != nil {
-				return err
-			}
-			page, pageBytes = nil, 0
+	for page := range pages {
+		if err := visit(ctx, page); err != nil {
+			return err
 		}
 	}
-	if readErr != nil || len(page) == 0 {
-		return readErr
-	}
-	return visit(ctx, page)
+	return readErr
 }
 
-// readExtent sends on the records of each fetch. The channel must be read until it returns.
-func (t *transport) readExtent(ctx context.Context, e extent, fetched chan<- []envelope.Record) error {
+// readExtent sends on pages of records. The channel must be read until it returns.
+func (t *transport) readExtent(ctx context.Context, e extent, pages chan<- []envelope.Record) error {
 	if err := e.progress.Verify(ctx, t.cluster, e.partition, e.end); err != nil {
 		return err
 	}
+	var page []envelope.Record
+	var pageBytes int
+	add := func(r *envelope.Record) {
+		r.Payload = bytes.Clone(r.Payload) // or each could keep a whole fetch in memory
+		page, pageBytes = append(page, *r), pageBytes+len(r.Payload)
+		if len(page) == maxPageRecords || pageBytes >= maxPageBytes {
+			pages <- page
+			page, pageBytes = make([]envelope.Record, 0, len(page)), 0
+		}
+	}
 	for from := e.progress.NextUnsettled(0); from < e.end; {
-		records, next, err := t.fetchExtent(ctx, e, from)
+		next, err := t.fetchExtent(ctx, e, from, add)
 		if errors.Is(err, kafka.OffsetOutOfRange) {
 			// Retention has taken some, which the partition's consumer or relay reports.
 			if start, startErr := t.cluster.Offset(ctx, wire.Start, e.partition); startErr != nil || start > from {
@@ -131,16 +126,16 @@ func (t *transport) readExtent(ctx context.Context, e extent, fetched chan<- []e
 		if err != nil {
 			return err
 		}
-		if len(records) > 0 {
-			fetched <- records
-		}
 		from = e.progress.NextUnsettled(next)
+	}
+	if len(page) > 0 {
+		pages <- page
 	}
 	return nil
 }
 
-// fetchExtent makes one fetch, and also returns the offset to go on from.
-func (t *transport) fetchExtent(ctx context.Context, e extent, from int64) (records []envelope.Record, next int64, err error) {
+// fetchExtent makes one fetch, and returns the offset to go on from.
+func (t *transport) fetchExtent(ctx context.Context, e extent, from int64, visit func(*envelope.Record)) (next int64, err error) {
 	var record envelope.Record
 	var newer error
 	next, err = t.cluster.Scan(ctx, e.partition, from, from+1, func(r wire.Record) bool {
@@ -155,10 +150,9 @@ func (t *transport) fetchExtent(ctx context.Context, e extent, from int64) (reco
 			t.cluster.LogOnce.Warn("passing over a damaged or foreign record in Kafka topic "+e.partition.Topic,
 				"partition", e.partition.Number, "offset", r.Offset, "error", err)
 		case e.wanted(&record):
-			record.Payload = bytes.Clone(record.Payload) // or each could keep a whole fetch in memory
-			records = append(records, record)
+			visit(&record)
 		}
 		return newer == nil
 	})
-	return records, next, cmp.Or(err, newer)
+	return next, cmp.Or(err, newer)
 }

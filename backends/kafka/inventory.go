@@ -76,13 +76,14 @@ func (t *transport) Unlisted(context.Context, string) (int64, error) { return 0,
 // Scan reads all commits before it asks for any partition's end. A record is committed only once its next
 // copy is stored, so whichever way it hops, the first of its copies that was not committed lies before those ends.
 func (t *transport) Scan(ctx context.Context, topics []string, visit logengine.RecordVisitor) error {
-	began, wanted := time.Now(), setOf(topics)
-	onLevels, err := t.relayPosition(ctx, func(r *envelope.Record) bool { return wanted[r.Topic] })
+	began, named := time.Now(), setOf(topics)
+	wanted := func(topic string) bool { return len(named) == 0 || named[topic] }
+	relayed, err := t.cluster.Coordinator(t.names.relay()).AllCommitted(ctx)
 	if err != nil {
 		return err
 	}
 	var checkers []position
-	if wanted[logengine.CheckTopic] {
+	if wanted(logengine.CheckTopic) {
 		if checkers, err = t.checkerPositions(ctx); err != nil {
 			return err
 		}
@@ -92,7 +93,7 @@ func (t *transport) Scan(ctx context.Context, topics []string, visit logengine.R
 	if err != nil {
 		return err
 	}
-	extents, err := t.extents(ctx, onLevels, levels...)
+	extents, err := t.extents(ctx, position{commits: relayed, wanted: func(r *envelope.Record) bool { return wanted(r.Topic) }}, levels...)
 	add := func(from position, topics ...*wire.Topic) {
 		if err == nil {
 			var more []extent
@@ -124,11 +125,6 @@ func setOf(names []string) map[string]bool {
 	return set
 }
 
-func (t *transport) relayPosition(ctx context.Context, wanted func(*envelope.Record) bool) (position, error) {
-	commits, err := t.cluster.Coordinator(t.names.relay()).AllCommitted(ctx)
-	return position{commits: commits, wanted: wanted}, err
-}
-
 // checkerPositions returns that of each group of [logengine.CheckTopic], which has just one unless an operator has stepped in.
 func (t *transport) checkerPositions(ctx context.Context) ([]position, error) {
 	list, err := t.readGroups(ctx, logengine.CheckTopic)
@@ -147,8 +143,8 @@ func (t *transport) checkerPositions(ctx context.Context) ([]position, error) {
 	return positions, nil
 }
 
-// levelAndReadyTopics returns every level, and the ready topics of those topics that have one. Unlike levelTopics it fails if any is unavailable.
-func (t *transport) levelAndReadyTopics(ctx context.Context, topics map[string]bool) (levels []*wire.Topic, ready map[string]*wire.Topic, err error) {
+// levelAndReadyTopics returns every level, and the ready topics of the wanted topics. Unlike levelTopics it fails if any is unavailable.
+func (t *transport) levelAndReadyTopics(ctx context.Context, wanted func(topic string) bool) (levels []*wire.Topic, ready map[string]*wire.Topic, err error) {
 	all, err := t.cluster.AllTopics(ctx)
 	if err != nil {
 		return nil, nil, err
@@ -156,7 +152,7 @@ func (t *transport) levelAndReadyTopics(ctx context.Context, topics map[string]b
 	names := slices.DeleteFunc(slices.Collect(maps.Keys(all)), func(name string) bool {
 		_, isLevel := t.names.levelOf(name)
 		topic, isReady := t.names.topicOf(name)
-		return !isLevel && (!isReady || !topics[topic])
+		return !isLevel && (!isReady || !wanted(topic))
 	})
 	found, err := t.cluster.Topics(ctx, names...) // caches them all in one request
 	ready = map[string]*wire.Topic{}

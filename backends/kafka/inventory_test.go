@@ -153,7 +153,8 @@ func TestScanPassesOverWhatIsNotWaiting(t *testing.T) {
 	ctx, names := t.Context(), a.transport.names
 	level := names.level(a.transport.levels[1])
 	a.publish(series(3, 0, 0)...)
-	onLevel := a.publish(series(2500, 2*time.Hour, 0)...)
+	// The batches of one call can pass each other, and the commit below is to end with the first call's.
+	onLevel := slices.Concat(a.publish(series(2000, 2*time.Hour, 0)...), a.publish(series(500, 2*time.Hour, 0)...))
 	for range 4 {
 		onLevel = append(onLevel, a.publish(delay.After(2*time.Hour, make([]byte, 400_000)))...)
 	}

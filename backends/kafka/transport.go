@@ -28,11 +28,6 @@ func init() {
 	})
 }
 
-var _ interface {
-	logengine.Inventory
-	logengine.Drainer
-} = (*transport)(nil)
-
 // transport is a [logengine.Transport].
 type transport struct {
 	config       Config
@@ -66,7 +61,7 @@ func New(ctx context.Context, config Config) (driver.Backend, error) {
 }
 
 func (t *transport) newBackend() *logengine.Backend {
-	return logengine.New(t, logengine.Config{Keep: t.config.Keep, Logger: t.logger})
+	return logengine.New(t, logengine.Config{Keep: t.config.Keep, Logger: t.logger, ScansLevels: true})
 }
 
 func connect(ctx context.Context, config Config) (*transport, error) {

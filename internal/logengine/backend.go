@@ -21,6 +21,9 @@ type Config struct {
 	Logger *slog.Logger
 	// HoldsLetters says that Browse keeps dead letters from all others until it returns.
 	HoldsLetters bool
+	// ScansLevels says that Scan reads the levels themselves, and no index. It then adds a finished
+	// record only for a few seconds, and given no topics it passes on the records of all.
+	ScansLevels bool
 }
 
 // Backend is a [driver.Backend], with the driver's optional interfaces.

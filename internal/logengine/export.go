@@ -154,12 +154,16 @@ func (x *export) scan(ctx context.Context) error {
 			flush(topic)
 		}
 	}
-	err := x.backend.transport.Scan(tasksCtx, x.sources(), func(_ context.Context, page []envelope.Record) error {
+	topics, scansLevels := x.sources(), x.backend.config.ScansLevels
+	if scansLevels && x.everything {
+		topics = nil
+	}
+	err := x.backend.transport.Scan(tasksCtx, topics, func(_ context.Context, page []envelope.Record) error {
 		byTopic, err := x.unwrapPage(page)
 		for topic, records := range byTopic {
 			for _, r := range records {
 				// One that has come due meanwhile still counts: it could be retried before its group's backlog is counted.
-				if !r.isAhead(began) {
+				if !scansLevels && !r.isAhead(began) {
 					continue
 				}
 				r.Payload = slices.Clone(r.Payload) // or it would keep all that was read with it

@@ -71,6 +71,6 @@ type Drainer interface {
 	// The filter takes an overdue record for one that no group has had, and that none gets meanwhile.
 	//
 	// It returns how many of those topics' records the real queues may still hold that neither the filter, Scan nor Backlog
-	// can see, or -1. That includes the overdue ones on a level or in a relay's hands, which Scan cannot tell from finished ones.
+	// can see, or -1. That includes the overdue ones on a level or in a relay's hands, unless [Config.ScansLevels] is set.
 	Sweep(ctx context.Context, topics []string, everything bool, filter RecordFilter) (unseen int64, err error)
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/segmentio/kafka-go/protocol"
@@ -23,6 +24,7 @@ const (
 	attributesAt   = 21
 	lastDeltaAt    = 23
 	firstTimeAt    = 27
+	countAt        = 57
 	batchHeadBytes = 61
 )
 
@@ -131,6 +133,8 @@ func appendRecords(records []Record, batch []byte, from int64) ([]Record, error)
 		}
 	}
 
+	const minRecordBytes = 7 // bounds a count that is wrong
+	records = slices.Grow(records, int(min(int64(order.Uint32(batch[countAt:])), int64(len(body.rest)/minRecordBytes))))
 	base, firstTime := int64(order.Uint64(batch)), int64(order.Uint64(batch[firstTimeAt:]))
 	for len(body.rest) > 0 {
 		f := fields{rest: body.bytes()}
