@@ -2,7 +2,6 @@ package sqlite
 
 import (
 	"context"
-	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
 )
@@ -38,7 +37,7 @@ func (b *backend) applyPut(ctx context.Context, topicName string, change driver.
 	for i, record := range change.Put {
 		keys[i], items[i] = keyOf(record), driver.Item{Pending: driver.Pending{Record: record}, Stamp: change.Stamp}
 	}
-	return b.storeItems(ctx, topicName, time.Unix(0, 0), items, func(c *conn, t *topic, h *history) (err error) {
+	return b.storeItems(ctx, topicName, change.Stamp, items, func(c *conn, t *topic, h *history) (err error) {
 		if err := t.withdrawOlder(c, h, keys, change.Stamp, false); err != nil {
 			return err
 		}

@@ -20,8 +20,8 @@ const (
 			d.id > ?4 AND EXISTS (SELECT 1 FROM anydelay_messages WHERE topic = d.topic AND id = d.id)
 		FROM anydelay_deliveries d WHERE d.topic = ?1 AND (d.id, d.grp) > (?2, ?3) ORDER BY d.id, d.grp`
 
-	// claimForExport never brings a retry forward, in case the mover dies. A dead letter's ready_at stays NULL.
-	claimForExport = "UPDATE anydelay_deliveries SET ready_at = max(ready_at, ?), owner = ? WHERE topic = ? AND id = ? AND grp = ?"
+	// setOwner claims a dead letter or a distant retry. A lease would bring that forward if the mover died.
+	setOwner = "UPDATE anydelay_deliveries SET owner = ? WHERE topic = ? AND id = ? AND grp = ?"
 )
 
 // afterAllIDs is higher than any ID.
@@ -133,7 +133,12 @@ func (batch *exportBatch) addDeliveries(c *conn, t topic, after row) error {
 		batch.add(item, source{group: g.key, readyAt: r[3], owner: r[4]})
 	})
 	for i := 0; err == nil && i < len(batch.sources); i++ {
-		err = c.exec(claimForExport, batch.leaseEnd(), batch.owner, t.key, batch.Items[i].ID[:], batch.sources[i].group)
+		from := batch.sources[i]
+		if readyAt, _ := from.readyAt.(int64); from.readyAt == nil || readyAt >= batch.leaseEnd() {
+			err = c.exec(setOwner, batch.owner, t.key, from.item.ID[:], from.group)
+		} else {
+			err = c.exec(claimReady, batch.leaseEnd(), batch.owner, t.key, from.item.ID[:], from.group)
+		}
 	}
 	return err
 }

@@ -178,7 +178,7 @@ func TestQueriesUseIndexes(t *testing.T) {
 		"selectFurther": selectFurther, "deleteFurther": deleteFurther, "copiesBetween": copiesBetween, "deleteUnusedCopies": deleteUnusedCopies,
 		"selectHistory": selectHistory, "selectStamps": selectStamps[1], "selectExpiredStamps": selectExpiredStamps, "deleteStamps": deleteStamps,
 		"selectMessage": selectMessage, "selectShared": selectShared, "selectDeliveries": selectDeliveries, "countDeliveries": countDeliveries,
-		"claimForExport": claimForExport, "restoreOwned": restoreOwned, "deleteExported": deleteExported, "releaseUpTo": releaseUpTo,
+		"setOwner": setOwner, "restoreOwned": restoreOwned, "deleteExported": deleteExported, "releaseUpTo": releaseUpTo,
 		"deleteClaimed": deleteClaimed, "deleteUnusedCopiesInRange": deleteUnusedCopiesInRange, "deleteUnowedInRange": deleteUnowedInRange,
 	}
 	// A page must seek to where the last one ended.

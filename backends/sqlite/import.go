@@ -26,7 +26,7 @@ var (
 )
 
 func (b *backend) Import(ctx context.Context, topicName string, since time.Time, items []driver.Item) error {
-	return b.storeItems(ctx, topicName, since, items, func(_ *conn, t *topic, h *history) error {
+	return b.storeItems(ctx, topicName, driver.Stamp{Clock: since.UnixNano()}, items, func(_ *conn, t *topic, h *history) error {
 		switch {
 		case time.Since(since) > maxSinceAge:
 			return errors.New("the messages were read too long ago")
@@ -45,7 +45,7 @@ func (b *backend) Import(ctx context.Context, topicName string, since time.Time,
 }
 
 // storeItems runs prepare, and in the same transaction stores the items that are not outranked.
-func (b *backend) storeItems(ctx context.Context, topicName string, since time.Time, items []driver.Item, prepare func(*conn, *topic, *history) error) error {
+func (b *backend) storeItems(ctx context.Context, topicName string, since driver.Stamp, items []driver.Item, prepare func(*conn, *topic, *history) error) error {
 	records := make([]driver.Record, len(items))
 	for i := range items {
 		records[i] = items[i].Record
@@ -96,7 +96,7 @@ func (b *backend) storeItems(ctx context.Context, topicName string, since time.T
 }
 
 // admit notes the stamps of the items that are not outranked. It returns, in order of ID, those for all groups and those for one.
-func (h *history) admit(items []driver.Item, since time.Time) (shared []*driver.Record, owed []*driver.Item) {
+func (h *history) admit(items []driver.Item, since driver.Stamp) (shared []*driver.Record, owed []*driver.Item) {
 	for i := range items {
 		item := &items[i]
 		if h.outranks(item, since) {
@@ -117,12 +117,13 @@ func (h *history) admit(items []driver.Item, since time.Time) (shared []*driver.
 }
 
 // outranks reports whether a change or a stored copy has precedence over an item.
-func (h *history) outranks(item *driver.Item, since time.Time) bool {
+// A cancel of an unnamed ID has that whatever the item's stamp, if it came after since.
+func (h *history) outranks(item *driver.Item, since driver.Stamp) bool {
 	own, key := h.stamps[item.ID], h.stamps[keyOf(item.Record)]
 	if item.Timer != noTimer && !item.FailedAt.IsZero() {
 		key.changed = key.cancelled
 	}
-	if !item.ID.Named() && own.cancelled != (driver.Stamp{}) && own.cancelled.Clock >= since.UnixNano() {
+	if !item.ID.Named() && own.cancelled.Compare(since) > 0 {
 		return true
 	}
 	// A stored stamp may be that of another group's copy, which is no reason to drop this group's.

@@ -95,6 +95,16 @@ func TestStampsOutliveAPurgeAndTheLastGroup(t *testing.T) {
 	wantNothingLeft(t, b)
 }
 
+func TestVersionThatIsPutAgainOutlivesItsCancel(t *testing.T) {
+	t.Parallel()
+	b, version := open(t, tempPath(t), Config{}), timerVersion("timer", newID(time.Now().Add(time.Hour)), "")
+	check(t, b.Apply(t.Context(), "topic", driver.Change{Stamp: driver.Stamp{Clock: 2, Origin: 1}, Cancel: []driver.ID{version.ID}}))
+	check(t, b.Apply(t.Context(), "topic", driver.Change{Stamp: driver.Stamp{Clock: 1, Origin: 1}, Put: []driver.Record{version}}))
+	wantWaiting(t, b, "topic")
+	check(t, b.Apply(t.Context(), "topic", driver.Change{Stamp: driver.Stamp{Clock: 3, Origin: 1}, Put: []driver.Record{version}}))
+	wantWaiting(t, b, "topic", forAll(version))
+}
+
 func TestImportedRetriesAreReadableByTheFirstReleaseUnlessAGroupIsBehind(t *testing.T) {
 	t.Parallel()
 	b := open(t, tempPath(t), Config{})
