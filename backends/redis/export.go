@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -57,8 +58,11 @@ func (b *backend) exportTopic(ctx context.Context, topic string, take takeFunc) 
 	if err := b.prepareExport(ctx, topic); err != nil {
 		return err
 	}
-	groups, _ := parseGroupList(b.topics.get(topic).groupList)
-	for _, group := range groups {
+	groups, err := b.Groups(ctx, topic)
+	if err != nil {
+		return err
+	}
+	for _, group := range slices.Sorted(maps.Keys(groups)) {
 		for _, name := range []string{"queue", "dead"} {
 			if err := (exportSource{b, topic, group, name}).export(ctx, take); err != nil {
 				return err

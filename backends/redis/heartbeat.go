@@ -37,10 +37,10 @@ func (b *backend) startHeartbeat(ctx context.Context, topic, group string) *hear
 		defer close(h.stopped)
 		for logged := false; running.Err() == nil; err = h.beat(running) {
 			pause := heartbeatInterval
-			if errors.Is(err, driver.ErrRefused) && !logged {
+			if refused := errors.Is(err, driver.ErrRefused); refused && !logged {
 				logged = true
 				b.logger.Warn("Inspect will not count this consumer", "topic", topic, "group", group, "error", err)
-			} else if err != nil {
+			} else if err != nil && !refused {
 				pause = heartbeatRetry // the core logs an outage
 			}
 			concur.Sleep(running, pause)

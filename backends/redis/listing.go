@@ -48,10 +48,11 @@ func (l *listing) listAll(ctx context.Context) error {
 	if err := l.listIndex(ctx, "", "scheduled", l.firsts); err != nil {
 		return err
 	}
-	// The script that has just run made sure of the cached groups.
-	keys := l.backend.topics.get(l.topic)
-	groups, _ := parseGroupList(keys.groupList)
-	for _, group := range groups {
+	groups, err := l.backend.Groups(ctx, l.topic)
+	if err != nil {
+		return err
+	}
+	for group := range groups {
 		l.retries = newListed(exportReach)
 		err := l.listIndex(ctx, group, "queue", l.retries)
 		if err == nil {

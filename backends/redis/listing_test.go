@@ -236,7 +236,6 @@ func TestStatsTellRetriesFromFirstAttempts(t *testing.T) {
 	t.Parallel()
 	r := newFixture(t)
 	sub := r.subscribe("g")
-	check(t, r.backend().SetPaused(r.ctx, testTopic, "g", false))
 	r.put(recordIn(0, "dies"), recordIn(0, "fails"))
 	claims := r.fetch(sub, 2)
 	r.settle(sub, buryOutcome("no"), claims[0])

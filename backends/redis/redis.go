@@ -40,8 +40,8 @@ type Config struct {
 	// Lease is how long a consumer that has gone silent keeps its messages, from
 	// 2 s to 1 h. The default is 15 s. It does not limit how long a handler runs.
 	Lease time.Duration
-	// WaitReplicas is how many replicas must have a Publish, Cancel, CreateGroup, Pause or
-	// Resume before it returns, as with WAIT. While fewer answer, those calls fail. The default is 0.
+	// WaitReplicas is how many replicas must have a Publish, Cancel, Purge, CreateGroup, Pause,
+	// Resume or a move's write before it returns, as with WAIT. While fewer answer, those calls fail. The default is 0.
 	WaitReplicas int
 	// WaitAOF makes the same calls return only once the primary has synced them
 	// to its append-only file, as with WAITAOF. It needs Redis 7.2.

@@ -21,7 +21,8 @@ local function earlier_versions(timers)
     if cursor == '' or string.sub(cursor, 1, 16) == timer then
       local from = '(' .. (cursor == '' and timer or cursor)
       cursor = ''
-      for _, entry in ipairs(call('ZRANGE', index, from, '[' .. timer .. last_id, 'BYLEX', 'LIMIT', 0, step - #versions)) do
+      local entries = call('ZRANGE', index, from, '[' .. timer .. last_id, 'BYLEX', 'LIMIT', 0, step - #versions)
+      for _, entry in ipairs(entries) do
         versions[#versions + 1] = string.sub(entry, 17)
         if #versions >= step then return versions, entry end
       end

@@ -7,7 +7,9 @@ local expiring = { LIFE = 300e6 }
 --- Stops a script whose account may not make a key expire. Redis does not roll back, so it comes before any write.
 ---@param key string
 function expiring.check(key)
-  if not redis.acl_check_cmd('PEXPIREAT', key, '0') then error(redis.error_reply('NOPERM this call needs +pexpireat in the ACL')) end
+  if not redis.acl_check_cmd('PEXPIREAT', key, '0') then
+    error(redis.error_reply('NOPERM this call needs +pexpireat in the ACL'))
+  end
 end
 
 --- Sets fields of a hash, and when all of it expires.

@@ -17,6 +17,20 @@ function export.key(source)
   return topic.group and topic.group[source]
 end
 
+--- By position, the payloads of named messages and of timers' versions. A put can change those and keep the score.
+---@param list string[] at least one
+---@return table<integer, string|false>
+local function replaceable_payloads(list)
+  local timers = call('EXISTS', topic.versions) == 1 and call('HMGET', topic.versions, unpack(list)) or {}
+  local wanted, positions, payloads = {}, {}, {}
+  for i, id in ipairs(list) do
+    if timers[i] or ids.has_name(id) then wanted[#wanted + 1], positions[#wanted + 1] = id, i end
+  end
+  if #wanted == 0 then return payloads end
+  for i, payload in ipairs(call('HMGET', topic.payloads, unpack(wanted))) do payloads[positions[i]] = payload end
+  return payloads
+end
+
 --- The mark that each of the IDs would get now, or false if the source no longer has it, and their scores.
 ---@param source string
 ---@param label string
@@ -24,13 +38,9 @@ end
 ---@return (string|false)[], string[]
 function export.marks(source, label, list)
   local scores, marks = call('ZMSCORE', export.key(source) or '', unpack(list)), {}
-  local failures = source == 'dead' and call('HMGET', topic.group.failures, unpack(list))
-  local timers = call('EXISTS', topic.versions) == 1 and call('HMGET', topic.versions, unpack(list))
-  for i, id in ipairs(list) do
-    -- A put keeps the score of what is not yet due. Only names and timers' versions can be put with another payload.
-    local content = failures and failures[i]
-      or (timers and timers[i] or ids.has_name(id)) and call('HGET', topic.payloads, id)
-    marks[i] = scores[i] and label .. (content and redis.sha1hex(scores[i] .. content) or scores[i])
+  local contents = source == 'dead' and call('HMGET', topic.group.failures, unpack(list)) or replaceable_payloads(list)
+  for i, score in ipairs(scores) do
+    marks[i] = score and label .. (contents[i] and redis.sha1hex(score .. contents[i]) or score)
   end
   return marks, scores
 end

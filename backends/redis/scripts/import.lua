@@ -13,7 +13,9 @@ local MAX_AGE, PURGE_MARGIN, NO_TIMER = 120e6, 2e6, string.rep('\0', 16)
 local call, group, dead = redis.call, topic.group, ARGV[6] == '1'
 local since, purged_at = tonumber(ARGV[3]) or 0, tonumber(call('HGET', KEYS[#KEYS - stamps.KEY_COUNT - 1], 'at'))
 if topic.now() - since > MAX_AGE then return redis.error_reply('STALE the messages were read too long ago') end
-if purged_at and since < purged_at + PURGE_MARGIN then return redis.error_reply('STALE the topic has just been purged') end
+if purged_at and since < purged_at + PURGE_MARGIN then
+  return redis.error_reply('STALE the topic has just been purged')
+end
 local live = {}
 for _, other in ipairs(topic.groups) do live[other.name] = not other.deleted end
 for name in string.gmatch(ARGV[5], '%S+') do
@@ -97,7 +99,8 @@ local function store_in_group(owner)
   local entries, failures, notes, earliest = {}, {}, {}, math.huge
   for i, id in ipairs(list) do
     local failure, note = ARGV[positions[i] + 3], ARGV[positions[i] + 4]
-    entries[2 * i - 1], entries[2 * i], earliest = dead and '0' or times[i], id, math.min(earliest, tonumber(times[i]) or 0)
+    entries[2 * i - 1], entries[2 * i] = dead and '0' or times[i], id
+    earliest = math.min(earliest, tonumber(times[i]) or 0)
     if failure ~= '' then failures[#failures + 1], failures[#failures + 2] = id, failure end
     if note ~= '' then notes[#notes + 1], notes[#notes + 2] = id, note end
   end

@@ -22,7 +22,7 @@ if group then
   ranges.claimed = { key = group.claimed }
 end
 
-local reply = { now }
+local reply = { now } ---@type any[]
 for a = 5, #ARGV, 3 do
   local range = ranges[ARGV[a]]
   local members, more = pages.members(range, ARGV[a + 1], ARGV[a + 2], count)

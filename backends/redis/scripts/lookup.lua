@@ -11,7 +11,8 @@ local call = redis.call
 local id, next_version = ARGV[3], ''
 if ids.is_timer(id) then
   local last = '[' .. id .. string.rep('\255', 16)
-  next_version = string.sub(call('ZRANGE', topic.redriven, '(' .. id .. ARGV[4], last, 'BYLEX', 'LIMIT', 0, 1)[1] or '', 17)
+  local entries = call('ZRANGE', topic.redriven, '(' .. id .. ARGV[4], last, 'BYLEX', 'LIMIT', 0, 1)
+  next_version = string.sub(entries[1] or '', 17)
   id = ARGV[4] ~= '' and ARGV[4] or call('HGET', topic.timers, id) or id
 end
 

@@ -17,7 +17,8 @@ if (tonumber(call('HGET', purged, ARGV[3])) or 0) < tonumber(ARGV[4]) then
     if settings[1] then call('HSET', group.failures, 'paused', settings[1]) end
     if settings[2] then call('HSET', group.failures, 'reserved', settings[2]) end
   end
-  call('UNLINK', topic.scheduled, topic.payloads, topic.timers, topic.versions, topic.letters, topic.redriven, exporting)
+  call('UNLINK', topic.scheduled, topic.payloads, exporting)
+  call('UNLINK', topic.timers, topic.versions, topic.letters, topic.redriven)
 end
 topic.touch()
 topic.delete_if_empty()

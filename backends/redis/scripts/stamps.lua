@@ -44,8 +44,8 @@ local function key_of(shard, turn) return KEYS[#KEYS - 2 * SHARDS + 2 * shard + 
 ---@param id string
 ---@param stored string
 local function merge(id, stored)
-  local found, other = { changed = sub(stored, 1, 12), cancelled = sub(stored, 13, 24), copy = sub(stored, 25) }, known[id]
-  for field, stamp in pairs(other or {}) do
+  local found = { changed = sub(stored, 1, 12), cancelled = sub(stored, 13, 24), copy = sub(stored, 25) }
+  for field, stamp in pairs(known[id] or {}) do
     if later(stamp, found[field]) then found[field] = stamp end
   end
   known[id] = found
