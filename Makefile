@@ -19,7 +19,7 @@ test-quick:
 RELEASES = $(shell sed -n 's/^| [0-9]* | `\([0-9a-f]*\)` |.*/\1/p' docs/formats.md)
 
 test-upgrade:
-	go test -tags upgrade -vet=off -count=1 -parallel 16 $(FLAGS) ./internal/systemtest/upgradetest -releases '$(RELEASES)'
+	go test -tags upgrade -vet=off -count=1 -parallel 20 $(FLAGS) ./internal/systemtest/upgradetest -releases '$(RELEASES)'
 	@set -e; for release in $(RELEASES); do $(MAKE) -s api BASE=$$release; done
 
 test-full:

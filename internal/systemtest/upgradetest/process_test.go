@@ -64,9 +64,13 @@ func onEachBroker(t *testing.T, test func(t *testing.T, url string)) {
 	for _, kind := range broker.Kinds() {
 		t.Run(string(kind), func(t *testing.T) {
 			t.Parallel()
-			test(t, broker.Shared(t, kind).URLWith("namespace", strings.ToLower(rand.Text()[:12])))
+			test(t, newNamespace(t, kind))
 		})
 	}
+}
+
+func newNamespace(t *testing.T, kind broker.Kind) (url string) {
+	return broker.Shared(t, kind).URLWith("namespace", strings.ToLower(rand.Text()[:12]))
 }
 
 // process is a running agent.

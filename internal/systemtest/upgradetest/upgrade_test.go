@@ -32,9 +32,11 @@ func TestUpgrade(t *testing.T) {
 	for commit := range strings.FieldsSeq(*releases) {
 		released := build(t, checkOut(t, commit))
 		for name, test := range map[string]func(*testing.T, string){
-			"reads what it stored": func(t *testing.T, url string) { readsEveryState(t, url, released, current) },
-			"joins it":             func(t *testing.T, url string) { runsSideBySide(t, url, released, current) },
-			"is joined by it":      func(t *testing.T, url string) { runsSideBySide(t, url, current, released) },
+			"reads what it stored":  func(t *testing.T, url string) { readsEveryState(t, url, released, current) },
+			"moves what it stored":  func(t *testing.T, url string) { listsAndMovesEveryState(t, url, released) },
+			"purges what it stored": func(t *testing.T, url string) { purgesEveryState(t, url, released, current) },
+			"joins it":              func(t *testing.T, url string) { runsSideBySide(t, url, released, current) },
+			"is joined by it":       func(t *testing.T, url string) { runsSideBySide(t, url, current, released) },
 		} {
 			t.Run(commit+"/"+name, func(t *testing.T) { onEachBroker(t, test) })
 		}
@@ -69,52 +71,13 @@ func handled(t *testing.T, attempts []agent.Attempt) (msgs []delay.Message) {
 }
 
 func readsEveryState(t *testing.T, url, released, current string) {
-	const topic, ungrouped, abandoned = "orders", "ungrouped", "abandoned"
-	now := func(state string, headers ...string) delay.Message {
-		return message(state, idAt(time.Now()), headers...)
-	}
-
-	// This process is killed before the other starts, so that its relay has no other messages to duplicate.
-	killed, claimed := start(t, released, url), now("claimed", agent.HangHeader, "yes")
-	killed.join(abandoned, "worker")
-	killed.publish(abandoned, claimed)
-	killed.awaitAttempts(abandoned, "worker", claimed)
-	killed.kill()
-
-	old := start(t, released, url)
-	for _, group := range []string{"running", "stopped", "deleted"} {
-		old.join(topic, group)
-	}
-	old.do("Stop", agent.Call{Topic: topic, Group: "stopped"})
-	old.do("Stop", agent.Call{Topic: topic, Group: "deleted"})
-	old.do("DeleteGroup", agent.Call{Topic: topic, Group: "deleted"})
-
-	done, dead := now("done"), now("dead", agent.DeadLetterHeader, "card declined")
-	old.publish(topic, done, dead)
-	old.awaitAttempts(topic, "running", done, dead)
-	due := wholeSecondIn(leadTime)
-	retryAt := due.Format(time.RFC3339)
-	retrying, cancelledRetry := now("retrying", agent.RetryAtHeader, retryAt), now("cancelled retry", agent.RetryAtHeader, retryAt)
-	old.publish(topic, retrying, cancelledRetry)
-	old.awaitAttempts(topic, "running", retrying, cancelledRetry)
-
-	named := func(name, state string) delay.Message { return message(state, delay.NamedID(name, due)) }
-	var (
-		waiting, distant          = message("waiting", idAt(due.Add(-1234*time.Millisecond))), message("distant", idAt(due.AddDate(9, 0, 0)))
-		cancelled, cancelledLater = message("cancelled", idAt(due)), message("cancelled later", idAt(due))
-		replaced, replacedLater   = named("a", "replaced"), named("b", "replaced later")
-		revived, revivedLater     = named("c", "revived"), named("d", "revived later")
-		kept                      = now("kept")
-	)
-	waiting.Body = make([]byte, 512<<10)
-	old.publish(ungrouped, kept)
-	old.publish(topic, waiting, distant, cancelled, cancelledLater, named("a", "first"), named("b", "first"), named("c", "first"), named("d", "first"))
-	old.cancel(topic, cancelled, cancelledRetry, revived, revivedLater)
-	old.publish(topic, replaced, revived)
-	old.do("Close", agent.Call{})
+	const topic = groupedTopic
+	s := storeEveryState(t, url, released, leadTime)
+	due, dead, retrying := s.due, s.dead, s.retrying
+	replacedLater, revivedLater := message("replaced later", s.untouched.ID), message("revived later", delay.NamedID("d", due))
 
 	upgraded := start(t, current, url)
-	upgraded.cancel(topic, cancelledLater)
+	upgraded.cancel(topic, s.plain)
 	upgraded.publish(topic, replacedLater, revivedLater)
 	require.Greater(t, time.Until(due), 2*time.Second, "the machine was too slow to change the messages in time")
 	assert.Equal(t, []string{"running", "stopped"}, upgraded.groups(topic))
@@ -125,10 +88,10 @@ func readsEveryState(t *testing.T, url, released, current string) {
 	assert.WithinRange(t, letters[0].FailedAt, dead.ID.Due().Add(-time.Millisecond), time.Now())
 	assert.Equal(t, 1, call[int](upgraded, "Redrive", agent.Call{Topic: topic, Group: "running", IDs: []delay.ID{dead.ID}}))
 
-	inBoth := []delay.Message{dead, retrying, waiting, replaced, replacedLater, revived, revivedLater}
+	inBoth := []delay.Message{dead, retrying, s.large, s.replaced, replacedLater, s.revived, revivedLater}
 	expected := map[[2]string][]delay.Message{
-		{topic, "running"}: inBoth, {topic, "stopped"}: append(inBoth, done),
-		{ungrouped, "first"}: {kept}, {abandoned, "worker"}: {claimed},
+		{topic, "running"}: inBoth, {topic, "stopped"}: append(inBoth, s.done),
+		{ungroupedTopic, "first"}: {s.kept}, {abandonedTopic, "worker"}: {s.claimed},
 	}
 	for to := range expected {
 		upgraded.do("Consume", agent.Call{Topic: to[0], Group: to[1], IgnoreFaults: true})
