@@ -76,6 +76,9 @@ func run(ctx context.Context, j job.Job) (job.Result, error) {
 		}
 		defer pprof.StopCPUProfile()
 	}
+	if j.Task == job.Move {
+		return moveNamespace(ctx, j.URL)
+	}
 	q, err := s.open(ctx, j)
 	if err != nil {
 		return job.Result{}, err

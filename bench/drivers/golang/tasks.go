@@ -45,6 +45,8 @@ func (s system) measure(ctx context.Context, q queue, j job.Job) (job.Result, er
 		return cancel(ctx, q, publishing)
 	case job.CountWaiting:
 		return countWaiting(ctx, q)
+	case job.List, job.Inspect:
+		return look(ctx, q, j.Task)
 	}
 	return job.Result{}, fmt.Errorf("unknown task %q", j.Task)
 }

@@ -27,6 +27,12 @@ const (
 	SetTimers Task = "setTimers"
 	// CountWaiting counts the messages that are not yet due. BullMQ's driver has it too.
 	CountWaiting Task = "countWaiting"
+	// List reads every waiting message, with its body, and counts them.
+	List Task = "list"
+	// Inspect reports on the topic, and so counts what waits.
+	Inspect Task = "inspect"
+	// Move moves the whole namespace. Its URL is "NEW from OLD".
+	Move Task = "move"
 )
 
 // Settings tune a system, under its own names for them. With none, it runs at its defaults.
@@ -62,7 +68,7 @@ type Result struct {
 
 	PerSecond float64 `json:"perSecond,omitempty"`
 	Waiting   int     `json:"waiting,omitempty"`
-	// Millis is the median of Open, or the time to the first handler of Drain.
+	// Millis is the median of Open, the time to the first handler of Drain, or that of Move.
 	Millis float64 `json:"millis,omitempty"`
 	// LateMs has an entry for each message that came, negative if it was early.
 	LateMs []float64 `json:"lateMs,omitempty"`

@@ -30,6 +30,26 @@ const (
 	ExtraFirings        Metric = "extraFirings"
 )
 
+// The metrics of a topic on which many messages wait. P99 is then the lateness while another process looks at it.
+const (
+	FewGet      Metric = "fewGetMicroseconds"
+	ManyGet     Metric = "manyGetMicroseconds"
+	FewSoonest  Metric = "fewSoonestMicroseconds"
+	ManySoonest Metric = "manySoonestMicroseconds"
+	List        Metric = "listPerSecond"
+	QuietP99    Metric = "quietP99Ms"
+	LookingPeak Metric = "lookingPeakMB"
+	TargetBatch Metric = "targetBatchPerSecond" // of the broker that it is moved to
+	Move        Metric = "movePerSecond"
+	MovePeak    Metric = "movePeakMB"
+)
+
+// The rates of publishing to RabbitMQ with its index turned off.
+const (
+	UnindexedPublish Metric = "unindexedPublishPerSecond"
+	UnindexedBatch   Metric = "unindexedBatchPerSecond"
+)
+
 // TimerCosts are the metrics of a topic on which timers were set many times.
 type TimerCosts struct {
 	Start, Peak Metric // of a new consumer
@@ -69,8 +89,9 @@ type loadRow struct {
 }
 
 var (
-	logBrokers = loadBrokers[:2]
-	p99Row     = loadRow{what: "p99 lateness (ms)", of: ours(P99)}
+	logBrokers   = loadBrokers[:2]
+	storeBrokers = loadBrokers[2:]
+	p99Row       = loadRow{what: "p99 lateness (ms)", of: ours(P99)}
 )
 
 func timerRow(work string) loadRow {
@@ -129,6 +150,32 @@ var scenarios = []struct {
 			what: "The same ÷ set 100,000 times: a new consumer's peak memory", of: ours(FewNames.Peak), to: ours(FewSets.Peak), bound: below(1.2),
 		}},
 	)},
+	{"waiting", storeBrokers, []loadRow{
+		{what: "`get`, a million waiting ÷ 1,000", of: ours(ManyGet), to: ours(FewGet), bound: atMost(2)},
+		{what: "`get` among a million (µs)", of: ours(ManyGet)},
+		{what: "The soonest 50, a million waiting ÷ 1,000", of: ours(ManySoonest), to: ours(FewSoonest), bound: atMost(2)},
+		{what: "The soonest 50 of a million (µs)", of: ours(ManySoonest)},
+	}},
+	{"waiting", logBrokers, []loadRow{{what: "Listing a million ÷ publishing in batches", of: ours(List), to: ours(Batch), bound: atLeast(0.5)}}},
+	{"waiting", loadBrokers, []loadRow{
+		{what: "Listing a million (msg/s)", of: ours(List)},
+		{what: "Publishing them in batches, measured once (msg/s)", of: ours(Batch)},
+		{what: "Listing and inspecting them: peak memory (MB)", of: ours(LookingPeak), bound: below(150)},
+		{what: "p99 lateness of 1,000 msg/s meanwhile ÷ with nobody looking", of: ours(P99), to: ours(QuietP99), bound: atMost(2)},
+		{what: "p99 lateness meanwhile (ms)", of: ours(P99)},
+		{what: "A Go timer's meanwhile (ms)", of: ours(Timer)},
+		{what: "Worst lateness meanwhile (ms)", of: ours(Worst)},
+		{
+			what: "Moving them ÷ the slower broker's batch rate, measured once: RabbitMQ to Kafka, Kafka to SQLite, Redis to RabbitMQ, SQLite to Redis",
+			of:   ours(Move), to: lower(ours(Batch), ours(TargetBatch)), bound: atLeast(0.5),
+		},
+		{what: "Moving them (msg/s)", of: ours(Move)},
+		{what: "The mover's peak memory (MB)", of: ours(MovePeak), bound: below(150)},
+	}},
+	{"index", loadBrokers[:1], []loadRow{
+		{what: "Publishing from 64 callers ÷ with the index for listing turned off", of: ours(Publish), to: ours(UnindexedPublish), bound: atLeast(0.85)},
+		{what: "The same in batches", of: ours(Batch), to: ours(UnindexedBatch), bound: atLeast(0.85)},
+	}},
 }
 
 func loadSuite(broker, scenario string) string { return strings.ToLower(broker) + "-" + scenario }

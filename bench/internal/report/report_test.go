@@ -168,3 +168,19 @@ func TestTimersHaveTheirTargets(t *testing.T) {
 		"| < 1.2 | not measured | 1.1, met |",
 	)
 }
+
+func TestAMoveIsJudgedByTheSlowerBroker(t *testing.T) {
+	run := func(suite string, r rounds) Run {
+		return Run{Suite: suite, Size: 1, Contenders: []*Contender{{Name: Anydelay, Rounds: r}}}
+	}
+	wantLines(t, Results{
+		run("rabbitmq-waiting", rounds{Move: {60}, Batch: {100}, TargetBatch: {300}, List: {40}}),
+		run("kafka-waiting", rounds{Move: {20}, Batch: {300}, TargetBatch: {50}, List: {600}}),
+		run("redis-waiting", rounds{Move: {60}, Batch: {100}, FewGet: {10}, ManyGet: {21}}),
+		run("sqlite-waiting", rounds{Move: {60}, TargetBatch: {100}, FewGet: {10}, ManyGet: {20}}),
+	}.Targets(),
+		"| ≥ 0.5 | 0.6, met | 0.4, **missed** | not measured | not measured |",
+		"publishing in batches | ≥ 0.5 | 0.4, **missed** | 2, met |  |  |",
+		"÷ 1,000 | ≤ 2 |  |  | 2.1, **missed** | 2, met |",
+	)
+}

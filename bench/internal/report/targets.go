@@ -41,6 +41,18 @@ func named(name string, m Metric) operand {
 
 func ours(m Metric) operand { return named(Anydelay, m) }
 
+// lower is the operand with the lower median. It has no rounds unless both have.
+func lower(a, b operand) operand {
+	return func(r Run) (string, []float64) {
+		_, first := a(r)
+		_, second := b(r)
+		if len(first) == 0 || median(first) < median(second) {
+			return "", first
+		}
+		return "", second
+	}
+}
+
 // best is the peer with the best median, among those that pass every test.
 func best(m Metric, tests ...func(*Contender) bool) operand {
 	return func(r Run) (name string, rounds []float64) {

@@ -30,6 +30,8 @@ func loadSuites() []Suite {
 		scenario(slowLink).on("rabbitmq-link", startRabbit),
 		scenario(replacedTimers).on("rabbitmq-timers", startRabbit),
 		scenario(timerNames).on("rabbitmq-names", startRabbit),
+		scenario(waiting{to: kafka}.run).on("rabbitmq-waiting", startRabbit),
+		scenario(indexCost).on("rabbitmq-index", startRabbit),
 
 		scenario(orders).on("kafka-orders", kafka),
 		scenario(steady).on("kafka-steady", kafka),
@@ -40,11 +42,14 @@ func loadSuites() []Suite {
 		scenario(slowLink).on("kafka-link", kafka),
 		scenario(replacedTimers).on("kafka-timers", kafka),
 		scenario(timerNames).on("kafka-names", quickToJoin),
+		scenario(waiting{to: startSQLite}.run).on("kafka-waiting", kafka),
 
 		scenario(slowLink).on("redis-link", startRedis),
 		scenario(replacedTimers).on("redis-timers", startRedis),
+		scenario(waiting{to: startRabbit, isStore: true}.run).on("redis-waiting", startRedis),
 
 		scenario(replacedTimers).on("sqlite-timers", startSQLite),
+		scenario(waiting{to: startRedis, isStore: true}.run).on("sqlite-waiting", startSQLite),
 	}
 }
 

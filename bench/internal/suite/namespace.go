@@ -15,6 +15,7 @@ import (
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/cli/workload"
+	"github.com/anydelay/anydelay/internal/move"
 )
 
 const (
@@ -50,7 +51,7 @@ func (s *session) newNamespace(srv *server) (*namespace, error) {
 func (s *session) openNamespace(url string) (*namespace, error) {
 	ctx, cancel := context.WithTimeout(s.ctx, callTimeout)
 	defer cancel()
-	backend, err := driver.Open(ctx, url, slog.Default())
+	backend, err := move.Open(ctx, url, slog.Default())
 	if err != nil {
 		return nil, err
 	}

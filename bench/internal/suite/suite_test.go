@@ -69,6 +69,25 @@ func TestTinyScenariosUnderLoad(t *testing.T) {
 	}
 }
 
+func TestATinyBacklogIsListedAndMoved(t *testing.T) {
+	t.Parallel()
+	suite := scenario(waiting{to: startRedis, isStore: true}.run).on("waiting", startSQLite)
+	run, err := suite.Run(t.Context(), Config{Rounds: 2, Size: 0.002, Drivers: drivers})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for rounds, metrics := range map[int][]report.Metric{
+		1: {report.Batch, report.TargetBatch, report.Move, report.MovePeak},
+		2: {report.FewGet, report.ManyGet, report.FewSoonest, report.ManySoonest, report.List, report.LookingPeak, report.QuietP99, report.P99, report.Timer},
+	} {
+		for _, m := range metrics {
+			if values := run.Contenders[0].Rounds[m]; len(values) != rounds || slices.Min(values) <= 0 {
+				t.Errorf("%s is %v; want %d values above 0", m, values, rounds)
+			}
+		}
+	}
+}
+
 var drivers = &runner.Builder{Root: "../.."}
 
 func TestABrokenPromiseFailsTheRun(t *testing.T) {
