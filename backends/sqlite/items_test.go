@@ -36,14 +36,14 @@ func deadFor(group string, record driver.Record) driver.Item {
 	return driver.Item{Pending: driver.Pending{Record: record, At: fixtureTime, Group: group, Failures: 3, Error: "gave up"}, FailedAt: fixtureTime}
 }
 
-// importNow imports items that no earlier change outranks.
-func importNow(t fataler, b *backend, topic string, items ...driver.Item) {
+// importNow imports items to the topic "topic", with a stamp above every earlier change.
+func importNow(t fataler, b *backend, items ...driver.Item) {
 	t.Helper()
 	items, stamp := slices.Clone(items), stampNow()
 	for i := range items {
 		items[i].Stamp = stamp
 	}
-	check(t, b.Import(context.Background(), topic, time.Unix(0, stamp.Clock), items))
+	check(t, b.Import(context.Background(), "topic", time.Unix(0, stamp.Clock), items))
 }
 
 // exportAll makes one pass. It calls during, unless nil, while take has a batch.
@@ -107,7 +107,7 @@ func wantSame(t fataler, what string, want, got []string) {
 	}
 }
 
-func wantWaiting(t fataler, b *backend, topic string, want ...driver.Item) {
+func wantWaiting(t fataler, b *backend, want ...driver.Item) {
 	t.Helper()
-	wantSame(t, "what waits", describeItems(want), describePending(waiting(t, b, topic, driver.Query{})))
+	wantSame(t, "what waits", describeItems(want), describePending(waiting(t, b, "topic", driver.Query{})))
 }

@@ -73,7 +73,7 @@ func TestListingSpansPagesAndHoldsNoSnapshot(t *testing.T) {
 		retries := []driver.Item{retryFor("a", record, now.Add(time.Minute)), retryFor("c", record, now.Add(time.Duration(1+i)*time.Second))}
 		want, owed = append(want, retries...), append(append(owed, retries...), deadFor("b", record))
 	}
-	importNow(t, b, "topic", owed...)
+	importNow(t, b, owed...)
 
 	for _, q := range []driver.Query{{}, {Soonest: len(want)}} {
 		var got []driver.Pending
@@ -97,7 +97,7 @@ func TestSoonestHasARetryThatWasFetchedEarly(t *testing.T) {
 	b := open(t, tempPath(t), Config{})
 	now, sub := stopClock(b, fixtureTime).now(), subscribe(t, b, "topic", "group")
 	first := retryFor("group", named(now, "first"), now.Add(100*time.Millisecond))
-	importNow(t, b, "topic", first, retryFor("group", named(now, "second"), now.Add(time.Second)))
+	importNow(t, b, first, retryFor("group", named(now, "second"), now.Add(time.Second)))
 	wantOnly(t, claimNow(t, sub, noLimit), first.Record)
 	wantSame(t, "the soonest", describeItems([]driver.Item{first}), describePending(waiting(t, b, "topic", driver.Query{Soonest: 1})))
 }

@@ -503,11 +503,12 @@ func (m *model) compareStats(t *rapid.T) {
 	for name, g := range m.groups {
 		stats := driver.GroupStats{Name: name}
 		for id, c := range g.copies {
-			if c.dead {
+			switch {
+			case c.dead:
 				stats.Dead++
-			} else if c.free(now) && !c.start(id).After(now) {
+			case c.free(now) && !c.start(id).After(now):
 				stats.Due++
-			} else if c.retryAt.After(now) {
+			case c.retryAt.After(now):
 				stats.Retrying++
 			}
 		}

@@ -59,7 +59,7 @@ func TestOnlyTwoBrokerCallsLeaveStampsAndThoseExpire(t *testing.T) {
 	}
 	subscribe(t, b, "topic", "group")
 	check(t, b.Cancel(t.Context(), "topic", []driver.ID{setTimer(t, b, "topic", time.Now()).Timer}))
-	importNow(t, b, "topic", forAll(driver.Record{ID: newID(time.Now())}))
+	importNow(t, b, forAll(driver.Record{ID: newID(time.Now())}))
 	wantRowsInEach(t, b, tables, 0)
 
 	cancel(batchSize)
@@ -100,9 +100,9 @@ func TestVersionThatIsPutAgainOutlivesItsCancel(t *testing.T) {
 	b, version := open(t, tempPath(t), Config{}), timerVersion("timer", newID(time.Now().Add(time.Hour)), "")
 	check(t, b.Apply(t.Context(), "topic", driver.Change{Stamp: driver.Stamp{Clock: 2, Origin: 1}, Cancel: []driver.ID{version.ID}}))
 	check(t, b.Apply(t.Context(), "topic", driver.Change{Stamp: driver.Stamp{Clock: 1, Origin: 1}, Put: []driver.Record{version}}))
-	wantWaiting(t, b, "topic")
+	wantWaiting(t, b)
 	check(t, b.Apply(t.Context(), "topic", driver.Change{Stamp: driver.Stamp{Clock: 3, Origin: 1}, Put: []driver.Record{version}}))
-	wantWaiting(t, b, "topic", forAll(version))
+	wantWaiting(t, b, forAll(version))
 }
 
 func TestImportedRetriesAreReadableByTheFirstReleaseUnlessAGroupIsBehind(t *testing.T) {
@@ -111,7 +111,7 @@ func TestImportedRetriesAreReadableByTheFirstReleaseUnlessAGroupIsBehind(t *test
 	clock := stopClock(b, fixtureTime)
 	now, a, other := clock.now(), subscribe(t, b, "topic", "a"), subscribe(t, b, "topic", "b")
 	shared := named(now.Add(-time.Hour), "shared")
-	importNow(t, b, "topic", retryFor("a", shared, now), deadFor("b", shared))
+	importNow(t, b, retryFor("a", shared, now), deadFor("b", shared))
 	wantRowsInEach(t, b, []string{"anydelay_messages"}, 1)
 	wantRowsInEach(t, b, []string{"anydelay_copies"}, 0)
 	settle(t, a, driver.Outcome{Action: driver.Done}, wantOnly(t, claimNow(t, a, noLimit), shared))
@@ -119,14 +119,14 @@ func TestImportedRetriesAreReadableByTheFirstReleaseUnlessAGroupIsBehind(t *test
 	backlog := put(t, b, "topic", now.Add(time.Second), 1)[0]
 	clock.advance(time.Minute)
 	own := named(clock.now(), "own")
-	importNow(t, b, "topic", retryFor("a", own, clock.now().Add(time.Hour)))
+	importNow(t, b, retryFor("a", own, clock.now().Add(time.Hour)))
 	wantRowsInEach(t, b, []string{"anydelay_copies"}, 1)
 	wantOnly(t, claimNow(t, other, noLimit), backlog)
 	wantOnly(t, claimNow(t, a, noLimit), backlog)
 
 	own.Payload = []byte("published again")
 	check(t, b.Put(t.Context(), "topic", []driver.Record{own}))
-	wantWaiting(t, b, "topic")
+	wantWaiting(t, b)
 	wantOnly(t, claimNow(t, a, noLimit), own)
 	wantRowsInEach(t, b, []string{"anydelay_copies"}, 0)
 }
@@ -156,10 +156,10 @@ func TestExportLeavesWhatAnotherProcessStoresMeanwhile(t *testing.T) {
 			path := tempPath(t)
 			b, other := openUnshared(t, path), openUnshared(t, path)
 			check(t, b.CreateGroup(t.Context(), "topic", "group"))
-			importNow(t, b, "topic", c.item)
+			importNow(t, b, c.item)
 			if _, left := exportAll(t, b, "topic", func(driver.Batch) {
 				if c.again == nil {
-					importNow(t, other, "topic", c.item)
+					importNow(t, other, c.item)
 				} else {
 					c.again(t, other, c.item)
 				}
@@ -179,12 +179,12 @@ func TestKilledExportBringsNoRetryForward(t *testing.T) {
 	now := clock.now()
 	due, distant := retryFor("group", named(now, "due"), now), retryFor("group", named(now, "distant"), now.Add(time.Hour))
 	dead := deadFor("group", named(now, "dead"))
-	importNow(t, b, "topic", due, distant, dead)
+	importNow(t, b, due, distant, dead)
 	killed := &export{backend: b, topic: "topic", owner: newOwner()}
 	_, err := killed.nextBatch(t.Context(), b.db.write, (*exportBatch).addDeliveries, nil)
 	check(t, err)
 
-	wantWaiting(t, b, "topic", distant)
+	wantWaiting(t, b, distant)
 	if claims := claimNow(t, sub, noLimit); len(claims) != 0 {
 		t.Fatalf("a consumer got %d of what was handed over", len(claims))
 	}

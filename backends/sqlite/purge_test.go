@@ -16,7 +16,7 @@ func TestPurgeKeepsGroupsAndTheirState(t *testing.T) {
 	spared := put(t, neighbour, "topic", time.Now().Add(time.Hour), 1)
 	check(t, openUnshared(t, path).Purge(t.Context(), "topic"))
 
-	wantWaiting(t, neighbour, "topic", forAll(spared[0]))
+	wantWaiting(t, neighbour, forAll(spared[0]))
 	check(t, neighbour.RemoveNamespace(t.Context(), driver.Usage{}))
 	wantNothingLeft(t, b)
 	wantRowsInEach(t, b, append([]string{"anydelay_topics", "anydelay_groups"}, groupStateTables...), 1)
@@ -50,7 +50,7 @@ func TestInterruptedPurgeHasCancelledAllAndIsFinishedByTheNext(t *testing.T) {
 	if statuses, err := sub.Renew(t.Context(), claims); err != nil || statuses[0] != driver.Withdrawn {
 		t.Errorf("the claim is %v: %v", statuses, err)
 	}
-	wantWaiting(t, b, "topic")
+	wantWaiting(t, b)
 	if topics, err := b.Topics(t.Context()); len(topics) != 1 || err != nil {
 		t.Errorf("got topics %q, %v", topics, err)
 	}
