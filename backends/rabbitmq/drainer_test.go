@@ -13,6 +13,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/anydelay/anydelay/backends/rabbitmq/internal/relay"
 	"github.com/anydelay/anydelay/backends/rabbitmq/internal/topology"
 	"github.com/anydelay/anydelay/internal/logengine"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
@@ -131,6 +132,43 @@ func TestSweep(t *testing.T) {
 		backlog, err := r.tr.Backlog(r.ctx, r.topic, g, nil)
 		must(t, err)
 		require.True(t, unseen > 0 || backlog.Due == 4, "%d are unseen, and the backlog is %+v", unseen, backlog)
+	})
+
+	t.Run("CannotTellWhatThePluginHoldsOfTheFirstRelease", func(t *testing.T) {
+		indexed, old := open(t), open(t)
+		indexed.put(time.Hour, "indexed")
+		old.putAsFirstRelease(time.Hour, "unindexed")
+		old.raw(func(ch *amqp.Channel) error { // the plugin's exchange is known only by its name
+			must(t, ch.ExchangeDeclare(old.names.delayed(), amqp.ExchangeFanout, true, false, false, false, nil))
+			_, unseen := indexed.sweep(false)
+			require.Zero(t, unseen)
+			_, unseen = old.sweep(false)
+			require.EqualValues(t, topology.Unknown, unseen)
+			return ch.ExchangeDelete(old.names.delayed(), false, false)
+		})
+		old.awaitLog("WARN", "the plugin may hold")
+	})
+
+	t.Run("CountsWhatARelayCannotPassOn", func(t *testing.T) {
+		r, stuck := open(t), open(t)
+		release := make(chan struct{})
+		defer close(release)
+		stuck.tr.startRelay().AwaitJoined(r.ctx)
+		stuck.tr.FilterRelay(func(context.Context, []logengine.Move) []bool {
+			<-release
+			return nil
+		})
+		overdue := r.records(0, "a", "b")
+		r.raw(func(ch *amqp.Channel) error {
+			return publishRaw(ch, "", r.names.relay(), nil, relay.Pack(r.topic, []*envelope.Record{&overdue[0], &overdue[1]})[0])
+		})
+		must(t, r.tr.DeclareTopic(r.ctx, r.topic))
+		eventually(t, func() error {
+			if _, unseen := r.sweep(false); unseen < 2 {
+				return fmt.Errorf("%d are unseen", unseen)
+			}
+			return nil
+		})
 	})
 
 	t.Run("CannotTellBesideASilentClient", func(t *testing.T) {

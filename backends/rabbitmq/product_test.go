@@ -70,7 +70,7 @@ func TestStreamsHaveNoConsumerTimeoutOn43(t *testing.T) {
 	must(t, r.dial(r.urlPosingAs("RabbitMQ", "4.3.2")))
 	r.join(succeed).stop()
 	streams := regexp.MustCompile(string(r.names)+`:\S+\s+stream\s.*`).FindAllString(r.ctl("list_queues", "name", "type", "arguments"), -1)
-	if len(streams) != 7 || strings.Contains(strings.Join(streams, ""), "x-consumer-timeout") {
+	if len(streams) != 14 || strings.Contains(strings.Join(streams, ""), "x-consumer-timeout") {
 		t.Errorf("the streams are %q", streams)
 	}
 	r.open().join(succeed) // which declares them again, as for the broker's own version

@@ -81,9 +81,11 @@ func (c *caller) send(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	err = conn.PublishAsync(c.ns.ToInboxes(callsKey, body)).Wait(ctx)
-	if errors.Is(err, amqpconn.ErrNacked) {
-		return nil // an inbox has gone with its client
+	limited, cancel := context.WithTimeout(ctx, callInterval)
+	defer cancel()
+	err = conn.PublishAsync(c.ns.ToInboxes(callsKey, body)).Wait(limited)
+	if errors.Is(err, amqpconn.ErrNacked) || limited.Err() != nil {
+		return context.Cause(ctx) // an inbox has gone with its client or its node, and the others have the call
 	}
 	return err
 }
