@@ -17,9 +17,9 @@ import (
 	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
-// loadTestdata runs a file's commands: a name, a key without its prefix, and quoted arguments.
-func (r *fixture) loadTestdata(path string) {
-	text, err := os.ReadFile(path)
+// loadVersion1 runs testdata/v1.txt's commands: a name, a key without its prefix, and quoted arguments.
+func (r *fixture) loadVersion1() {
+	text, err := os.ReadFile("testdata/v1.txt")
 	check(r.t, err)
 	for line := range strings.Lines(string(text)) {
 		if strings.HasPrefix(line, "#") {
@@ -40,7 +40,7 @@ func (r *fixture) loadTestdata(path string) {
 
 func TestVersion1StaysReadable(t *testing.T) {
 	r := newFixture(t)
-	r.loadTestdata("testdata/v1.txt")
+	r.loadVersion1()
 	client := delay.New(noCloseBackend{r.Backend})
 	defer client.Close()
 
@@ -85,7 +85,7 @@ func (noCloseBackend) Close() error { return nil }
 
 func TestNewerVersionIsRefusedAndLeftAlone(t *testing.T) {
 	r := newFixture(t)
-	r.loadTestdata("testdata/v1.txt")
+	r.loadVersion1()
 	sub := r.subscribe("stock")
 	claims := r.fetch(sub, 1)
 	check(t, r.raw.HSet(r.ctx, r.prefix+"meta", "format", 2).Err())

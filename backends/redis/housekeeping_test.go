@@ -13,7 +13,7 @@ import (
 func TestRemoveNamespace(t *testing.T) {
 	r, neighbour := newFixture(t), newFixture(t)
 	neighbour.put(recordIn(time.Hour, "stays"))
-	r.loadTestdata("testdata/v1.txt")
+	r.loadVersion1()
 	r.put(versionIn("chat", 0, "timer"))
 	sub := r.subscribe("stock")
 	for _, claim := range r.fetch(sub, 4) {

@@ -24,8 +24,8 @@ func (b *backend) Topics(ctx context.Context) ([]string, error) {
 		found := map[string]bool{} // SCAN may repeat a key
 		scan := func(ctx context.Context, node goredis.Cmdable) error {
 			keys := node.Scan(ctx, 0, keyPrefix(b.topics.namespace, "*")+"meta", scanCount).Iterator()
-			for keys.Next(ctx) {
-				topic := strings.TrimSuffix(strings.TrimPrefix(keys.Val(), b.topics.namespace+":{"), "}:meta")
+			for key := range keys.Vals(ctx) {
+				topic := strings.TrimSuffix(strings.TrimPrefix(key, b.topics.namespace+":{"), "}:meta")
 				if limits.CheckName("topic", topic) == nil {
 					mu.Lock()
 					found[topic] = true

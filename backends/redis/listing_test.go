@@ -215,7 +215,7 @@ func TestLookingAtTheFirstReleasesTopic(t *testing.T) {
 	}
 	r.wantKeys()
 
-	r.loadTestdata("testdata/v1.txt")
+	r.loadVersion1()
 	if topics, err := r.backend().Topics(r.ctx); !slices.Equal(topics, []string{testTopic}) {
 		t.Errorf("topics = %q, %v", topics, err)
 	}

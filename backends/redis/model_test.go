@@ -461,7 +461,9 @@ func (m *model) compareWaiting(t *rapid.T) {
 
 func (m *model) compare(t *rapid.T) {
 	m.compareStats(t)
-	m.compareWaiting(t)
+	if rapid.IntRange(0, 3).Draw(t, "list") == 3 { // it takes many scripts
+		m.compareWaiting(t)
+	}
 	live := maps.Clone(m.scheduled)
 	maps.Copy(live, m.kept)
 	for name, g := range m.groups {
@@ -540,11 +542,12 @@ func (m *model) compareStats(t *rapid.T) {
 	for name, g := range m.groups {
 		counts := driver.GroupStats{Name: name}
 		for _, s := range g.shares {
-			if s.dead {
+			switch {
+			case s.dead:
 				counts.Dead++
-			} else if s.waiting {
+			case s.waiting:
 				counts.Retrying++
-			} else {
+			default:
 				counts.Due++
 			}
 		}

@@ -28,9 +28,10 @@ func itemOf(record driver.Record) driver.Item {
 	return driver.Item{Pending: driver.Pending{Record: record, At: record.ID.Due()}, Stamp: stampNow()}
 }
 
-func deadItem(record driver.Record, group string) driver.Item {
+// deadItem is a dead letter of the group "g".
+func deadItem(record driver.Record) driver.Item {
 	item := itemOf(record)
-	item.Group, item.Failures, item.FailedAt = group, 1, time.UnixMilli(time.Now().UnixMilli())
+	item.Group, item.Failures, item.FailedAt = "g", 1, time.UnixMilli(time.Now().UnixMilli())
 	return item
 }
 
@@ -110,7 +111,7 @@ func (r *fixture) runMoveScripts() {
 	r.put(recordIn(0, "fails"))
 	r.settle(sub, driver.Outcome{Action: driver.Retry, At: time.Now().Add(time.Hour), Failures: 1, Error: "no"}, r.fetch(sub, 1)...)
 	r.put(recordIn(0, "due"))
-	r.importItems(deadItem(versionIn("chat", -time.Hour, "dead"), "g"))
+	r.importItems(deadItem(versionIn("chat", -time.Hour, "dead")))
 	if topics, err := b.Topics(r.ctx); !slices.Contains(topics, testTopic) || r.inspect().Groups[0].Consumers != 1 {
 		r.t.Fatalf("topics = %q, %v; state = %+v", topics, err, r.inspect())
 	}
@@ -208,7 +209,7 @@ func TestStampsOfTheLastTurnStillCount(t *testing.T) {
 	t.Parallel()
 	r := newFixture(t)
 	timer := versionIn("chat", time.Hour, "x")
-	item := deadItem(timer, "g")
+	item := deadItem(timer)
 	r.createGroups("g")
 	r.apply(driver.Change{Cancel: []driver.ID{timer.Timer}})
 	key := r.raw.Keys(r.ctx, r.prefix+"stamps:*").Val()[0]
@@ -218,10 +219,22 @@ func TestStampsOfTheLastTurnStillCount(t *testing.T) {
 	r.wantExport(nil, 0, 0)
 }
 
+func TestAVersionCanBePutAgainAfterItsCancel(t *testing.T) {
+	t.Parallel()
+	r := newFixture(t)
+	version := []driver.Record{versionIn("chat", time.Hour, "again")}
+	earlier := stampNow()
+	r.apply(driver.Change{Cancel: []driver.ID{version[0].ID}})
+	r.apply(driver.Change{Stamp: earlier, Put: version})
+	r.wantWaiting(driver.Query{})
+	r.apply(driver.Change{Put: version})
+	r.wantWaiting(driver.Query{}, "again")
+}
+
 func TestExportOfTheFirstReleasesTopic(t *testing.T) {
 	t.Parallel()
 	r := newFixture(t)
-	r.loadTestdata("testdata/v1.txt")
+	r.loadVersion1()
 	var got []string
 	for _, item := range r.wantExport(nil, 8, 0) {
 		body := item.Payload[strings.LastIndexAny(string(item.Payload), "\x00\x03")+1:]
@@ -366,7 +379,7 @@ func TestStampedCancelOfManyLettersSparesTheLater(t *testing.T) {
 	importLetters := func(text string) {
 		items := make([]driver.Item, maxBatch)
 		for i := range items {
-			items[i] = deadItem(versionIn(fmt.Sprint("chat", i%2), -time.Duration(i)*time.Second, text), "g")
+			items[i] = deadItem(versionIn(fmt.Sprint("chat", i%2), -time.Duration(i)*time.Second, text))
 		}
 		r.importItems(items...)
 	}
@@ -410,7 +423,7 @@ func TestStampsAgreeWithTheMemoryBackend(t *testing.T) {
 		replaceable := []driver.Record{namedIn("order", time.Hour, ""), versionIn("chat", time.Hour, ""), versionIn("chat", time.Hour, "")}
 		retry := itemOf(versionIn("chat", -time.Hour, "retry"))
 		retry.Group, retry.At = "g", time.UnixMilli(since.UnixMilli()).Add(time.Hour)
-		items := []driver.Item{retry, deadItem(versionIn("chat", -time.Hour, "dead"), "g"), itemOf(recordIn(time.Hour, ""))}
+		items := []driver.Item{retry, deadItem(versionIn("chat", -time.Hour, "dead")), itemOf(recordIn(time.Hour, ""))}
 		for _, record := range replaceable {
 			items = append(items, itemOf(record))
 		}

@@ -42,7 +42,7 @@ local function put()
   for i, key in ipairs(keys) do
     local id = ARGV[5 + 3 * i]
     local timer = key ~= id and key
-    if later(stamp, stamps.of(id).copy) and not stamps.withdrawn(id, timer, stamp, false, stamps.NONE) then
+    if later(stamp, stamps.of(id).copy) and not stamps.withdrawn(id, timer, stamp, false, stamp) then
       stamps.raise(id, 'copy', stamp)
       local n = #list + 1
       list[n], dues[n], payloads[n] = id, ARGV[6 + 3 * i], ARGV[7 + 3 * i]
