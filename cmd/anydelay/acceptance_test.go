@@ -153,37 +153,52 @@ func percentiles(samples workload.Samples) string {
 	return fmt.Sprintf("p50 %.2f ms, p99 %.2f ms, worst %.2f ms", samples.Millis(50), samples.Millis(99), samples.Millis(100))
 }
 
-func TestAcceptanceMillionLinesInBoundedMemory(t *testing.T) {
-	const (
-		lines     = 1_000_000
-		limitInMB = 150
-	)
-	sh, topic := acceptanceShell(t)
-	// A child's peak starts from its parent's, so this process holds nothing large.
+const millionLines = 1_000_000
+
+// writeMillion holds nothing large, since a child's peak of memory starts from its parent's.
+func (sh *shell) writeMillion(in string) string {
 	file := bufio.NewWriter(sh.create("million.jsonl"))
-	for i := range lines {
-		fmt.Fprintf(file, `{"body":"%s","in":"0s"}`+"\n", base64.StdEncoding.EncodeToString(workload.Body(i, workload.BodySize*3/4)))
+	for i := range millionLines {
+		fmt.Fprintf(file, `{"body":"%s","in":%q}`+"\n", base64.StdEncoding.EncodeToString(workload.Body(i, workload.BodySize*3/4)), in)
 	}
 	sh.check(file.Flush())
+	return "million.jsonl"
+}
 
-	for _, args := range [][]string{
-		{"publish", topic, "--file", "million.jsonl"},
-		{"consume", topic, "--group", group, "--count", fmt.Sprint(lines)},
-	} {
-		p := sh.command(args...).to(sh.create(args[0] + ".out"))
-		took := p.timed()
-		peakInMB := float64(p.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) / 1e6
-		if runtime.GOOS != "darwin" {
-			peakInMB *= 1024
-		}
-		printed := 0
-		for scanner := bufio.NewScanner(sh.open(args[0] + ".out")); scanner.Scan(); {
-			printed++
-		}
-		t.Logf("%s: %d lines in %s, with a peak of %.0f MB", args[0], printed, took, peakInMB)
-		if printed != lines || peakInMB >= limitInMB {
-			t.Errorf("%s must print %d lines in under %d MB", args[0], lines, limitInMB)
-		}
+// printsMillion runs a command that must print a million lines in bounded memory, and returns the file that has them.
+func (sh *shell) printsMillion(args ...string) string {
+	const limitInMB = 150
+	out := args[0] + ".out"
+	p := sh.command(args...).to(sh.create(out))
+	took := p.timed()
+	peakInMB := float64(p.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) / 1e6
+	if runtime.GOOS != "darwin" {
+		peakInMB *= 1024
 	}
+	printed := 0
+	for scanner := bufio.NewScanner(sh.open(out)); scanner.Scan(); {
+		printed++
+	}
+	cpu := (p.ProcessState.UserTime() + p.ProcessState.SystemTime()).Round(time.Millisecond)
+	sh.Logf("%s: %d lines in %s and %s of CPU, with a peak of %.0f MB", args[0], printed, took, cpu, peakInMB)
+	if printed != millionLines || peakInMB >= limitInMB {
+		sh.Errorf("%s must print %d lines in under %d MB", args[0], millionLines, limitInMB)
+	}
+	return out
+}
+
+func TestAcceptanceMillionLinesInBoundedMemory(t *testing.T) {
+	sh, topic := acceptanceShell(t)
+	sh.printsMillion("publish", topic, "--file", sh.writeMillion("0s"))
+	sh.printsMillion("consume", topic, "--group", group, "--count", fmt.Sprint(millionLines))
 	sh.ok("group", "delete", topic, group)
+}
+
+func TestAcceptanceMillionLinesAreExportedAndImportedInBoundedMemory(t *testing.T) {
+	sh, topic := acceptanceShell(t)
+	sh.printsMillion("publish", topic, "--file", sh.writeMillion("2h"))
+	export := sh.printsMillion("list", topic)
+	sh.command("purge", topic, "--yes").timed()
+	sh.printsMillion("publish", topic, "--file", export, "--keep-ids")
+	sh.command("purge", topic, "--yes").timed()
 }

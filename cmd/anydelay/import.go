@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"runtime/debug"
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/delay/driver"
@@ -12,6 +13,8 @@ import (
 
 // importFile is publish --keep-ids.
 func (a *app) importFile(ctx context.Context, topic, path string, rules input.Rules) error {
+	// The restorer's IDs are most of the heap. They hold no pointers, so collecting more often costs little.
+	debug.SetGCPercent(50)
 	source, err := input.Open(path, a.stdin)
 	if err != nil {
 		return err

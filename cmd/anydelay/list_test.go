@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/anydelay/anydelay/delay"
+	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/testkit/broker"
 )
 
@@ -152,6 +153,9 @@ func TestExportAndImport(t *testing.T) {
 			sh.command("publish", topic, "--file", sh.write("export.jsonl", lines)).exits(2).says("needs --keep-ids", "nothing was published")
 
 			sh.env["ANYDELAY_BROKER"] = url(t)
+			if name != "sqlite" {
+				defer sh.removeNamespace("audit", group)
+			}
 			sh.ok("publish", topic, "another version", "--timer", "chat-8", "--in", "1h")
 			first := sh.ok("publish", topic, "--file", "export.jsonl", "--keep-ids").says("imported 10 lines", "created group audit", "created group "+group)
 			assert.Len(t, first.ids(), 10)
@@ -172,6 +176,16 @@ func TestExportAndImport(t *testing.T) {
 			assert.Zero(t, sh.inspect().Groups[0].Due)
 		})
 	}
+}
+
+func (sh *shell) removeNamespace(groups ...string) {
+	ctx := sh.timeoutContext()
+	backend, err := driver.Open(ctx, sh.env["ANYDELAY_BROKER"], slog.New(slog.DiscardHandler))
+	sh.check(err)
+	defer backend.Close()
+	housekeeper, err := driver.As[driver.Housekeeper](backend)
+	sh.check(err)
+	sh.check(housekeeper.RemoveNamespace(ctx, driver.Usage{Topics: []string{topic}, Groups: groups}))
 }
 
 // inspected is what a script reads from "inspect --json" on a broker that can count.

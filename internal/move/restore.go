@@ -74,18 +74,19 @@ func NewRestorer(ctx context.Context, backend driver.Backend, topic string) (*Re
 	return r, nil
 }
 
+// remember adds a copy, in place of those of its timer's other version.
 func (r *Restorer) remember(p driver.Pending, at uint32) {
 	if r.copies[p.Group] == nil {
 		r.copies[p.Group] = map[driver.ID]uint32{}
 	}
-	if r.copies[p.Group][p.ID] = at; p.Timer != (driver.ID{}) {
-		r.versions[p.Timer] = p.ID
+	if r.copies[p.Group][p.ID] = at; p.Timer == (driver.ID{}) {
+		return
 	}
-}
-
-func (r *Restorer) forget(id driver.ID) {
-	for _, ids := range r.copies {
-		delete(ids, id)
+	if other := r.versions[p.Timer]; other != p.ID {
+		for _, ids := range r.copies {
+			delete(ids, other)
+		}
+		r.versions[p.Timer] = p.ID
 	}
 }
 
@@ -115,10 +116,8 @@ func (r *Restorer) plan(messages []driver.Pending) (plan restorePlan) {
 	for i, p := range messages {
 		switch {
 		case p.Timer != driver.ID{} && r.versions[p.Timer] != p.ID:
-			r.forget(r.versions[p.Timer])
-			r.forget(p.ID)
 			replaced[p.Timer] = true
-		case p.ID.Named() && p.Group == "" && p.At.After(time.Now()):
+		case p.ID.Named() && p.Group == "" && p.At.After(time.Now()): // it replaces itself
 		case r.waits(p):
 			r.Skipped++
 			continue

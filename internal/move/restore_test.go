@@ -137,6 +137,16 @@ func TestRestoreLeavesAMessageThatHasSinceBecomeARetry(t *testing.T) {
 	assert.Empty(t, again.Created)
 }
 
+func TestRestoreKeepsBothLinesOfAnIDWhoseTimerWasRenamedInOne(t *testing.T) {
+	t.Parallel()
+	backend, msg := memory.New(), delay.Timer("name", time.Now(), nil)
+	renamed := msg
+	renamed.Timer = "other"
+	lines := []driver.Pending{lineOf(renamed, "a"), lineOf(msg, "b")}
+	restore(t, backend, lines)
+	assert.Equal(t, lines, exportOf(t, backend))
+}
+
 func TestRestoreBoundsItsBatches(t *testing.T) {
 	t.Parallel()
 	var lines []driver.Pending

@@ -52,7 +52,7 @@ bank   0    0s    3         0     2          no
 
 DUE IN    WAITING
 0s to 1m  1        #
-1d to 3d  1199     ##############################
+over 1d   1199     ##############################
 `, string(Text("transfers", report, Failures{"bank": retries("a\n\x1b[2Jé", "certificate has expired", "certificate has expired")}, now)))
 }
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -134,9 +133,14 @@ func writeHistogram(table io.Writer, buckets []delay.Bucket) {
 	}
 	fmt.Fprintln(table, "\nDUE IN\tWAITING")
 	now := buckets[0].From
-	for _, b := range slices.DeleteFunc(slices.Clone(buckets), func(b delay.Bucket) bool { return b.Count == 0 }) {
-		bar := strings.Repeat("#", int((b.Count*barWidth+most-1)/most))
-		fmt.Fprintf(table, "%s to %s\t%-7d  %s\n", span(b.From.Sub(now)), span(b.To.Sub(now)), b.Count, bar)
+	for i, b := range buckets {
+		label := span(b.From.Sub(now)) + " to " + span(b.To.Sub(now))
+		if i == len(buckets)-1 {
+			label = "over " + span(b.From.Sub(now))
+		}
+		if b.Count > 0 {
+			fmt.Fprintf(table, "%s\t%-7d  %s\n", label, b.Count, strings.Repeat("#", int((b.Count*barWidth+most-1)/most)))
+		}
 	}
 }
 
