@@ -112,7 +112,7 @@ func TestSweep(t *testing.T) {
 
 	t.Run("SendsOnWhatIsNearlyDue", func(t *testing.T) {
 		r := open(t).bundling()
-		g := r.group(testGroup)
+		g := r.group()
 		r.put(4*time.Second, "a", "b", "c")
 		r.raw(func(ch *amqp.Channel) error { return publishRaw(ch, "", r.levelOf(time.Hour), nil, []byte("foreign")) })
 		// No relay runs, so only sweeps can bring them to their group.
@@ -173,7 +173,7 @@ func TestSweep(t *testing.T) {
 
 	t.Run("CannotTellBesideASilentClient", func(t *testing.T) {
 		r := open(t)
-		g := r.group(testGroup)
+		g := r.group()
 		r.tr.startRelay().AwaitJoined(r.ctx)
 		r.raw(func(ch *amqp.Channel) error {
 			_, err := ch.Consume(r.names.of("clients"), "frozen", true, false, false, false, nil)

@@ -39,7 +39,7 @@ func ownNamespace(t *testing.T) func(*testing.T) transportFixture {
 	}
 	server := pick(t)
 	var mu sync.Mutex
-	used := driver.Usage{Topics: []string{logengine.CheckTopic}, Groups: []string{testGroup, "other"}}
+	used := driver.Usage{Topics: []string{logengine.CheckTopic}, Groups: []string{testGroup}}
 	open := func(t *testing.T) transportFixture {
 		r := newFixture(t, server, namespace)
 		config := r.config()
@@ -102,9 +102,9 @@ func (r transportFixture) putAsFirstRelease(after time.Duration, bodies ...strin
 	r.stored(r.tr.ns.PublishRouted(r.ctx, conn, r.topic, r.records(after, bodies...)))
 }
 
-func (r transportFixture) group(name string) logengine.Group {
+func (r transportFixture) group() logengine.Group {
 	r.t.Helper()
-	g, err := logengine.EnsureGroup(r.ctx, r.tr, r.topic, name)
+	g, err := logengine.EnsureGroup(r.ctx, r.tr, r.topic, testGroup)
 	must(r.t, err)
 	must(r.t, g.Declare(r.ctx))
 	return g
@@ -245,10 +245,10 @@ func TestInventory(t *testing.T) {
 		r.raw(func(ch *amqp.Channel) error {
 			return publishRaw(ch, "", r.names.index(0), amqp.Table{labelHeader: r.topic}, []byte("foreign"))
 		})
-		deleted := r.group(testGroup)
+		deleted := r.group()
 		r.retry(deleted, time.Hour, "for a deleted group")
 		must(t, deleted.Delete(r.ctx))
-		r.retry(r.group(testGroup), time.Hour, "a retry")
+		r.retry(r.group(), time.Hour, "a retry")
 		sameBodies(t, append(want, "a retry"), r.scan())
 		r.awaitLog("ERROR", "foreign", r.names.index(0))
 
@@ -276,11 +276,11 @@ func TestInventory(t *testing.T) {
 		other.topic = r.topic
 		r.put(0, "1", "2", "3")
 		r.awaitBacklog(nil, logengine.Backlog{Due: 3, Late: -1, Unfinished: 3})
-		g := r.group(testGroup)
+		g := r.group()
 		r.awaitBacklog(nil, logengine.Backlog{})
 		r.awaitBacklog(g, logengine.Backlog{Due: 3, Late: -1, Unfinished: 3})
 
-		busy, err := other.group(testGroup).Join(r.ctx)
+		busy, err := other.group().Join(r.ctx)
 		must(t, err)
 		idle, err := g.Join(r.ctx) // like a paused one, it has no AMQP consumer
 		must(t, err)
@@ -301,7 +301,7 @@ func TestInventory(t *testing.T) {
 		t.Parallel()
 		r := open(t)
 		r.put(0, "kept")
-		g := r.group(testGroup)
+		g := r.group()
 		r.put(0, "due")
 		r.stored(g.Bury(r.ctx, r.records(0, "dead")))
 		must(t, r.tr.DropDue(r.ctx, r.topic))
@@ -313,7 +313,7 @@ func TestInventory(t *testing.T) {
 	t.Run("AMoverComesFirst", func(t *testing.T) {
 		t.Parallel()
 		r := open(t)
-		g := r.group(testGroup)
+		g := r.group()
 		consumer, err := g.Join(r.ctx)
 		must(t, err)
 		mover, err := r.tr.JoinFirst(r.ctx, g)
