@@ -67,8 +67,8 @@ func (sh *shell) export(args ...string) string {
 	return strings.Join(slices.Sorted(strings.Lines(sh.ok(append([]string{"list", topic}, args...)...).stdout.String())), "")
 }
 
-func (sh *shell) importing(lines string, args ...string) *process {
-	return sh.command(append([]string{"publish", topic, "--file", "-", "--keep-ids"}, args...)...).piped(lines)
+func (sh *shell) importing(lines string) *process {
+	return sh.command("publish", topic, "--file", "-", "--keep-ids").piped(lines)
 }
 
 func bodies(lines []line) (texts []string) {
