@@ -8,6 +8,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -151,42 +152,51 @@ func TestARetryIsListedForEachGroupAndLookupFindsTheSoonest(t *testing.T) {
 }
 
 func TestFiltersAgreeWithSortingEverything(t *testing.T) {
-	keys, now := []string{"", "a", "b"}, time.Now()
+	keys, now := []string{"", "a", "b"}, time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 	rapid.Check(t, func(t *rapid.T) {
-		f := delay.Filter{
-			Key:     rapid.SampledFrom(keys).Draw(t, "wanted key"),
-			Soonest: rapid.OneOf(rapid.IntRange(0, 12), rapid.Just(math.MaxInt)).Draw(t, "soonest"),
+		// There are few times, so that many are tied at the cut.
+		hours := func(label string) time.Duration {
+			return time.Duration(rapid.IntRange(0, 5).Draw(t, label)) * time.Hour
 		}
 		lister := new(scriptedLister)
-		var want []delay.Pending
-		for range rapid.IntRange(0, 60).Draw(t, "count") {
-			// There are few times, so that many are tied at the cut.
-			msg := delay.At(now.Add(time.Duration(rapid.IntRange(1, 8).Draw(t, "hours"))*time.Hour), []byte("body"))
+		var all []delay.Pending
+		for i := range rapid.IntRange(0, 40).Draw(t, "count") {
+			msg := delay.Named(strconv.Itoa(i), now.Add(hours("due")), []byte("body")) // unlike a random ID, this one repeats with the seed
 			msg.Key = rapid.SampledFrom(keys).Draw(t, "key")
 			for _, group := range rapid.SampledFrom([][]string{{""}, {"mail"}, {"mail", "bank"}}).Draw(t, "groups") {
 				p := stored(msg)
 				if p.Group = group; group != "" {
-					p.At = p.At.Add(time.Duration(rapid.IntRange(0, 3).Draw(t, "retry")) * time.Hour)
+					p.At = p.At.Add(hours("retry"))
 				}
-				lister.pending = append(lister.pending, p)
-				if f.Key == "" || f.Key == msg.Key {
-					want = append(want, delay.Pending{Message: msg, At: p.At, Group: group})
-				}
+				lister.pending, all = append(lister.pending, p), append(all, delay.Pending{Message: msg, At: p.At, Group: group})
 			}
 		}
-		if f.Soonest > 0 {
-			slices.SortFunc(want, func(a, b delay.Pending) int {
-				return cmp.Or(a.At.Compare(b.At), bytes.Compare(a.ID[:], b.ID[:]), strings.Compare(a.Group, b.Group))
-			})
-			want = want[:min(f.Soonest, len(want))]
-		}
-
 		client := lister.client()
 		defer client.Close()
-		got, err := collect(client.Waiting(context.Background(), topic, f))
-		require.NoError(t, err)
-		require.Equal(t, want, got)
+		for _, key := range keys {
+			for _, soonest := range []int{0, 1, rapid.IntRange(2, 12).Draw(t, "soonest"), math.MaxInt} {
+				f := delay.Filter{Key: key, Soonest: soonest}
+				got, err := collect(client.Waiting(context.Background(), topic, f))
+				require.NoError(t, err)
+				require.Equal(t, filtered(all, f), got, "%+v", f)
+			}
+		}
 	})
+}
+
+func filtered(all []delay.Pending, f delay.Filter) (kept []delay.Pending) {
+	for _, p := range all {
+		if f.Key == "" || f.Key == p.Key {
+			kept = append(kept, p)
+		}
+	}
+	if f.Soonest == 0 {
+		return kept
+	}
+	slices.SortFunc(kept, func(a, b delay.Pending) int {
+		return cmp.Or(a.At.Compare(b.At), bytes.Compare(a.ID[:], b.ID[:]), strings.Compare(a.Group, b.Group))
+	})
+	return kept[:min(f.Soonest, len(kept))]
 }
 
 func TestTheBackendIsToldWhatItMayLeaveOut(t *testing.T) {
