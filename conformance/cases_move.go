@@ -120,7 +120,15 @@ func moveWhileProgramsRun(c *check, from, to driver.Backend) {
 	both := old.via(c.clientOn(c.pair(to, from, c.log)))
 	old.group("g").create()
 	g := both.group("g")
-	g.join(scripted, scriptedBackoff)
+	// This one is never far from due, as a frequent schedule is not, and must move all the same.
+	recurring := delay.After(0, []byte("snoozed again and again"))
+	g.join(func(ctx context.Context, d delay.Delivery) error {
+		if d.ID == recurring.ID {
+			return delay.Snooze(2 * time.Second)
+		}
+		return scripted(ctx, d)
+	}, scriptedBackoff)
+	g.expect(once.orMoreIf(true), old.publish(recurring)...)
 
 	due := time.Now().Add(time.Hour).Truncate(time.Second)
 	kinds := func(name, version string) []delay.Message {
@@ -166,6 +174,7 @@ func moveWhileProgramsRun(c *check, from, to driver.Backend) {
 		}
 	}
 	old.checkListed("on the old broker", delay.Filter{})
+	g.expect(deliveryCount{least: len(g.callsOf(recurring.ID)) + 1}.orMoreIf(true), recurring)
 	g.await()
 	moved := old.via(c.clientOn(to))
 	farAhead := slices.DeleteFunc(moved.list(delay.Filter{}), func(p delay.Pending) bool { return p.ID.Due().Before(due) })
