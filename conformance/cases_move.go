@@ -121,7 +121,7 @@ func moveWhileProgramsRun(c *check, from, to driver.Backend) {
 	old.group("g").create()
 	g := both.group("g")
 	// This one is never far from due, as a frequent schedule is not, and must move all the same.
-	recurring := delay.After(0, []byte("snoozed again and again"))
+	recurring := delay.Timer("recurring", time.Now(), []byte("snoozed again and again"))
 	g.join(func(ctx context.Context, d delay.Delivery) error {
 		if d.ID == recurring.ID {
 			return delay.Snooze(2 * time.Second)

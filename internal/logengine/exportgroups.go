@@ -3,6 +3,7 @@ package logengine
 import (
 	"cmp"
 	"context"
+	"math/rand/v2"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -18,6 +19,9 @@ const (
 	keepingUp = 10 * time.Second
 	// backlogWait is the wait for records that were due a moment ago, and quietWait that for any more.
 	backlogWait, quietWait = 3 * time.Second, 300 * time.Millisecond
+	// maxOverstay is for a recurring record that a consumer holds already, whose next turn the mover must wait for.
+	// After any fixed stay, the turns of some period would always fall between two passes.
+	maxOverstay = 5 * time.Second
 )
 
 // exportGroups follows the ladder's part of a pass, and has the topic to itself.
@@ -66,6 +70,9 @@ func (t *topicExport) exportBacklog(ctx context.Context, name string, g Group) (
 		return backlog.Unfinished, nil
 	}
 
+	if recurs {
+		until = time.Now().Add(max(0, time.Until(until)) + rand.N(maxOverstay))
+	}
 	receiver, err := t.export.backend.transport.JoinFirst(ctx, g)
 	if err != nil {
 		return 0, err

@@ -78,6 +78,13 @@ func (t *topicExport) takeScanned(ctx context.Context, scanned []*scannedRecord,
 func (t *topicExport) choose(ctx context.Context, scanned []*scannedRecord, swept bool) (chosen, gone []*scannedRecord, checked time.Time, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	// What is this near is only counted. If it has run and been snoozed again meanwhile,
+	// it must count for its successor, which the scan may have missed.
+	for _, r := range scanned {
+		if !swept && time.Until(r.At) < exportHorizon {
+			r.ForgetSnooze()
+		}
+	}
 	// Readings of the upper tiers can be older than checked says, but only for a batch that is wholly within the horizon.
 	standing, gone, checked, err := t.view.standing(ctx, scanned, t.marksAge())
 	for err == nil && len(t.removals) > 0 && t.removals[0].stored.Before(checked) {

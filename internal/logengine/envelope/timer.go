@@ -61,6 +61,14 @@ func (r *Record) Snooze() (Copy, bool) {
 	return Copy{payload.HashAsTimerID(append(key, r.Group...)), d.snoozed, r.Version().Since}, true
 }
 
+// ForgetSnooze keeps the marks of a timer's later snoozes from withdrawing the record.
+func (r *Record) ForgetSnooze() {
+	if d := readDetails(r.Error); d.snoozed != (Stamp{}) {
+		d.snoozed = Stamp{}
+		r.Error = d.text()
+	}
+}
+
 // CheckedAt returns a timer's record that none of its timer's marks had withdrawn at that time.
 func (r Record) CheckedAt(t time.Time) Record {
 	r.FailedAt = later(r.FailedAt, wholeMilliseconds(t))
