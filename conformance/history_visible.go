@@ -69,6 +69,9 @@ func (s *idHistory) stepsBefore(then time.Time) []step {
 func (r *run) evaluateListings(histories []*idHistory) {
 	var f findings
 	for _, l := range r.traffic.listings {
+		if l.overlaps(r.purged) { // which may have reached any message, or none
+			continue
+		}
 		for _, s := range histories {
 			count, listed := l.found[s.id]
 			waited := s.id.Due().Sub(l.to) > clockMargin
