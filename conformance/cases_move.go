@@ -18,8 +18,8 @@ import (
 // The other broker of a move is the memory backend. A move takes ten seconds at the least, so these hold no slot.
 var moveCases = needing[driver.Mover]([]testCase{
 	{"EveryStateOutAndBack", moveOutAndBack, noSlot},
-	{"OutWhileProgramsRun", func(c *check) { moveWhileProgramsRun(c, c.backend(0), memory.New()) }, noSlot | exports},
-	{"InWhileProgramsRun", func(c *check) { moveWhileProgramsRun(c, memory.New(), c.backend(0)) }, noSlot},
+	{"OutWhileProgramsRun", func(c *check) { moveWhileProgramsRun(c, c.backend(), memory.New()) }, noSlot | exports},
+	{"InWhileProgramsRun", func(c *check) { moveWhileProgramsRun(c, memory.New(), c.backend()) }, noSlot},
 	{"SuccessOnlyWhenEmpty", successOnlyWhenEmpty, noSlot | exports},
 	{"FailedTakeDeletesNothing", failedTakeDeletesNothing, noSlot | exports},
 	{"HighestStampWins", highestStampWins, short},
@@ -36,10 +36,10 @@ type borrowed struct{ driver.Backend }
 func (b borrowed) Unwrap() driver.Backend { return b.Backend }
 func (borrowed) Close() error             { return nil }
 
-// backend returns that of the namespace's shared client with the given number.
-func (c *check) backend(index int) driver.Backend {
+// backend returns that of the first shared client of the namespace.
+func (c *check) backend() driver.Backend {
 	c.Helper()
-	shared, err := c.sharedClient(Config{Namespace: c.namespace}, index)
+	shared, err := c.sharedClient(Config{Namespace: c.namespace}, 0)
 	c.must("Open", err)
 	return borrowed{shared.backend}
 }
@@ -89,11 +89,11 @@ func moveOutAndBack(c *check) {
 	}
 	c.idle()
 
-	s.repeats = c.move(other, c.backend(0))
+	s.repeats = c.move(other, c.backend())
 	s.check("after the move out", c.clientOn(other))
 	s.checkGone("after the move out", c.client(0))
 
-	s.repeats = c.move(c.backend(0), other) || s.repeats
+	s.repeats = c.move(c.backend(), other) || s.repeats
 	s.check("after the move back", c.client(0))
 	s.consume()
 	s.cancelAll("after the move back")
@@ -185,7 +185,7 @@ func moveWhileProgramsRun(c *check, from, to driver.Backend) {
 func successOnlyWhenEmpty(c *check) {
 	needsOptional[driver.Lister](c)
 	t, b, other := c.newTopic(), c.newBlocker(), memory.New()
-	pair := c.pair(other, c.backend(0), c.log)
+	pair := c.pair(other, c.backend(), c.log)
 	g := t.group("g")
 	con := g.join(func(ctx context.Context, d delay.Delivery) error {
 		_ = b.handle(ctx, d)
@@ -203,7 +203,7 @@ func successOnlyWhenEmpty(c *check) {
 		c.Fatalf("while a handler runs, Move returned %+v and %v, want ErrUnfinished", result, err)
 	}
 	b.release()
-	c.move(other, c.backend(0), t.name)
+	c.move(other, c.backend(), t.name)
 	con.stop()
 	t.checkListed("on the old broker", delay.Filter{})
 
