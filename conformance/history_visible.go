@@ -83,7 +83,7 @@ func (r *run) evaluateListings(histories []*idHistory) {
 			case !settled:
 			case last.cancel && listed:
 				f.add(unwanted, s.id, "was listed at %s, after it was %s", clock(l.from), cmp.Or(s.withdrawnBy, "cancelled"))
-			case !last.cancel && waited && count == 0 && !l.overlaps(r.purged): // which is no step of an ID that was cancelled before it ended
+			case !last.cancel && waited && count == 0:
 				f.add(lost, s.id, "was not listed at %s, though it waited from %s to %s", clock(l.from), clock(last.to), clock(s.id.Due()))
 			case count > 1:
 				f.add(duplicated, s.id, "was listed %d times at %s", count, clock(l.from))
