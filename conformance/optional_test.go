@@ -21,7 +21,7 @@ type optionalFlaws struct {
 	setPaused func(p driver.Pauser, topic, group string, paused bool) error
 	// createsNoGroups makes CreateGroup do nothing.
 	createsNoGroups bool
-	// keepsStarts makes SaveStarts delete no entry.
+	// keepsStarts makes SaveStarts delete or shorten no entry. What a consumer saves last as it stops depends on the scheduler.
 	keepsStarts bool
 	// hidesRedelivery never sets Claim.Redelivered.
 	hidesRedelivery bool
@@ -57,8 +57,13 @@ func (c *modelConnection) Reserve(ctx context.Context, topic, group string, r dr
 }
 
 func (c *modelConnection) SaveStarts(ctx context.Context, topic, group, consumer string, entry []byte) error {
-	if err := c.reach(ctx); err != nil || c.broker.keepsStarts && len(entry) == 0 {
+	if err := c.reach(ctx); err != nil {
 		return err
+	}
+	if c.broker.keepsStarts {
+		if entries, err := c.LoadStarts(ctx, topic, group); err != nil || len(entry) < len(entries[consumer]) {
+			return err
+		}
 	}
 	return c.Backend.(driver.StartKeeper).SaveStarts(ctx, topic, group, consumer, entry)
 }
