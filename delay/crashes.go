@@ -21,6 +21,9 @@ const (
 	recheckInterval = 100 * time.Millisecond
 	// startsTimeout lets a busy broker create what the first entry needs. A failure leaves a death uncounted.
 	startsTimeout = 10 * time.Second
+	// saveGrace lets a save finish as its consumer stops. One that was given up on could
+	// reach the broker after the last, which would make a clean stop look like a death.
+	saveGrace = 3 * time.Second
 )
 
 // crashFinder finds the messages that kill a group's consumers. It is idle until a claim is redelivered.
@@ -171,7 +174,9 @@ func (c *consumer) screen(ctx context.Context) (undecided bool, err error) {
 	}
 	w.unscreened = slices.DeleteFunc(w.unscreened, func(tc *trackedClaim) bool { return tc.suspect != nil })
 	c.mu.Unlock()
-	if err := c.saveStarts(ctx); err != nil {
+	saving, cancel := concur.WithGrace(ctx, saveGrace)
+	defer cancel()
+	if err := c.saveStarts(saving); err != nil {
 		return true, err
 	}
 

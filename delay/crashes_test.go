@@ -34,6 +34,7 @@ type mortalBackend struct {
 	maybeReleased bool                 // for every redelivered claim
 	saveErr       error
 	saves         int
+	saveTakes     time.Duration // for an entry that lists a claim
 }
 
 func newMortal(r *fixture) *mortalBackend {
@@ -64,7 +65,22 @@ func newMortal(r *fixture) *mortalBackend {
 	return b
 }
 
-func (b *mortalBackend) SaveStarts(_ context.Context, topic, _, consumer string, entry []byte) error {
+// SaveStarts lets a slow save land even if its caller has given up.
+func (b *mortalBackend) SaveStarts(ctx context.Context, topic, _, consumer string, entry []byte) error {
+	if b.saveTakes == 0 || len(entry) == 0 {
+		return b.save(topic, consumer, entry)
+	}
+	landed := make(chan error, 1)
+	time.AfterFunc(b.saveTakes, func() { landed <- b.save(topic, consumer, entry) })
+	select {
+	case err := <-landed:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (b *mortalBackend) save(topic, consumer string, entry []byte) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.saves++; !b.dead && b.saveErr == nil {
@@ -204,6 +220,22 @@ func TestOneDeathSlowsNothing(t *testing.T) {
 			assert.Equal(r, 62*time.Second, finished.all()[15])
 		})
 	}
+}
+
+func TestCleanStopDuringASaveLeavesNoEntry(t *testing.T) {
+	inFakeTime(t, func(r *fixture) {
+		b := newMortal(r)
+		defer r.Close()
+		b.saveTakes = 500 * time.Millisecond
+		msg := delay.After(0, nil)
+		b.redelivered[driver.ID(msg.ID)] = true
+		r.publish(msg)
+		b.supervise(r.Context(), r, b.saveTakes/2, []string{topic}, func(context.Context, delay.Delivery) error { return nil })
+		entries, err := b.LoadStarts(r.Context(), topic, "")
+		r.must(err)
+		assert.Positive(r, b.saves)
+		assert.Empty(r, entries)
+	})
 }
 
 func TestSlowCulpritIsFoundAndHoldsOthersUpForOnlyAMinuteAtFirst(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/concur"
 	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
@@ -33,7 +34,7 @@ func newToken() string { return strconv.FormatInt((1e14+rand.Int64N(9e14))|1, 10
 
 // claim takes due messages under a new lease. If it may have failed halfway, the lease's token stays in pendingToken.
 func (s *subscription) claim(ctx context.Context, limit driver.Limit) ([]*driver.Claim, error) {
-	ctx, release := withGrace(ctx, claimGrace)
+	ctx, release := concur.WithGrace(ctx, claimGrace)
 	defer release()
 
 	sent := time.Now()
@@ -173,20 +174,4 @@ func (s *subscription) settleMisplaced(ctx context.Context, l *heldLease, mispla
 func (b *backend) logForeign(topic string, count int) {
 	b.logger.Warn("set aside entries that are not messages", "topic", topic, "count", count,
 		"key", keyPrefix(b.topics.namespace, topic)+"foreign")
-}
-
-// withGrace returns a context that ends some time after its parent.
-func withGrace(parent context.Context, grace time.Duration) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
-	stop := context.AfterFunc(parent, func() {
-		select {
-		case <-time.After(grace):
-			cancel()
-		case <-ctx.Done():
-		}
-	})
-	return ctx, func() {
-		stop()
-		cancel()
-	}
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/concur"
 )
 
 const (
@@ -138,7 +139,7 @@ func (s exportSource) read(ctx context.Context, from cursor) (*exportBatch, erro
 	batch := &exportBatch{Batch: driver.Batch{Topic: s.topic, Checked: time.Now()}}
 	args := append(scriptArgs(6), s.name, from.score, from.member, b.topics.get(s.topic).batchSize(maxBatch), exportBytes, randomName())
 	// A reply that is given up on would leave its messages held.
-	ctx, release := withGrace(ctx, finishGrace)
+	ctx, release := concur.WithGrace(ctx, finishGrace)
 	defer release()
 	reply, err := b.run(ctx, exportReadScript, s.topic, s.group, args)
 	if err != nil {
@@ -170,7 +171,7 @@ func (s exportSource) read(ctx context.Context, from cursor) (*exportBatch, erro
 
 // finish removes a batch that was taken, and otherwise releases it. If that fails, its hold runs out.
 func (s exportSource) finish(ctx context.Context, batch *exportBatch, taken bool) error {
-	ctx, release := withGrace(ctx, finishGrace)
+	ctx, release := concur.WithGrace(ctx, finishGrace)
 	defer release()
 	run := func(action string, ids any) error {
 		_, err := s.backend.run(ctx, exportFinishScript, s.topic, s.group, append(scriptArgs(4), s.name, batch.label, action, ids))

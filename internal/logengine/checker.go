@@ -90,12 +90,8 @@ func (c checker) serve(ctx context.Context, g Group) error {
 	if err != nil {
 		return err
 	}
-	finishing, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	finishing, cancel := concur.WithGrace(ctx, checkFinishTimeout)
 	defer cancel()
-	defer context.AfterFunc(ctx, func() {
-		concur.Sleep(finishing, checkFinishTimeout)
-		cancel()
-	})()
 	for backoff := minCheckBackoff; ctx.Err() == nil && !errors.Is(err, driver.ErrRefused); {
 		var deliveries []Delivery
 		if deliveries, err = receiver.Receive(ctx, driver.Limit{Records: maxCheckRecords, Bytes: maxCheckBytes}); err == nil {
