@@ -13,7 +13,7 @@ func TestAPackageLinksOnlyItsOwnBrokersCode(t *testing.T) {
 		"delay":             nil,
 		"delay/cron":        {"go-cron"},
 		"delay/delayotel":   nil,
-		"conformance":       nil,
+		"conformance":       {"go-cron"},
 		"backends/memory":   nil,
 		"backends/sqlite":   {"modernc.org/sqlite"},
 		"backends/redis":    {"go-redis"},

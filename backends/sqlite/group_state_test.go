@@ -121,5 +121,7 @@ func TestGroupStateGoesWithItsGroup(t *testing.T) {
 	for _, err := range []error{reserveErr, loadErr, b.SetPaused(ctx, "topic", "group", true), b.SaveStarts(ctx, "topic", "group", "c", []byte{1})} {
 		wantError(t, err, driver.ErrNoGroup, `"group"`)
 	}
+	wantRowsInEach(t, b, append([]string{"anydelay_timers", "anydelay_copies"}, groupStateTables...), 0)
+	check(t, b.DeleteGroup(ctx, "topic", "other")) // what a move has left goes with the topic
 	wantRowsInEach(t, b, addedTables, 0)
 }

@@ -205,7 +205,7 @@ func TestDeadLetters(t *testing.T) {
 	sh.consume("--count", "5", "--max-attempts", "1", "--", "sh", "-c", `echo "no stock for $(cat)" >&2; exit 3`).exits(0)
 	sh.ok("stats", topic).prints(group + "  0    5")
 	if got, want := sh.ok("stats", topic, "--json").stdout.String(),
-		`{"scheduled":0,"ladder":0,"kept":0,"groups":[{"name":"restock","due":0,"dead":5}]}`+"\n"; got != want {
+		`{"scheduled":0,"ladder":0,"kept":0,"groups":[{"name":"restock","due":0,"dead":5,"retrying":0}]}`+"\n"; got != want {
 		t.Errorf("stats are %s, want %s", got, want)
 	}
 	letters := dead("list").exits(0).lines()
