@@ -1,7 +1,7 @@
 // Package index keeps a readable copy of the records that wait, since a quorum queue cannot be browsed.
 //
 // An entry is a bundle for one routing key, in one of a few streams, by how long it will be needed. The broker copies
-// a publisher's bundles there, and the publisher packs the other records into entries of their own.
+// the bundles of a large batch there, and the publisher packs the other records into entries of their own.
 // The streams' retention deletes them in time. Delivery never reads the index.
 package index
 
@@ -16,8 +16,14 @@ import (
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 )
 
-// checksNeededFor is how long past its time a check may be unfinished, and so be its timer's only record.
-const checksNeededFor = 8 * 24 * time.Hour
+const (
+	// checksNeededFor is how long past its time a check may be unfinished, and so be its timer's only record.
+	checksNeededFor = 8 * 24 * time.Hour
+
+	// Up to smallBatchBytes, the broker's work for an entry matters more than that for its bytes.
+	smallBatchBytes = 32 << 10
+	recordOverhead  = 100 // about an envelope
+)
 
 // neededFor is how much longer the index needs a topic's record that is due at a time.
 func neededFor(topic string, at, now time.Time) time.Duration {
@@ -37,12 +43,42 @@ func pack(names topology.Names, key string, records []envelope.Record, now time.
 			byTier[tier] = append(byTier[tier], &records[i])
 		}
 	}
+	mergeTiers(&byTier)
 	for tier, records := range byTier {
 		for _, entry := range relay.Pack(key, records) {
 			entries = append(entries, names.ToIndex(tier, topic, entry))
 		}
 	}
 	return entries
+}
+
+// mergeTiers puts a small batch into one entry, of its highest tier, unless that would more than double its share of the disk.
+func mergeTiers(byTier *[topology.IndexTiers][]*envelope.Record) {
+	var all []*envelope.Record
+	var bytes, highest int
+	var byteHours float64
+	for tier, records := range byTier {
+		for _, r := range records {
+			size := recordOverhead + len(r.Payload)
+			if bytes, highest = bytes+size, tier; bytes > smallBatchBytes {
+				return
+			}
+			all, byteHours = append(all, r), byteHours+float64(size)*topology.IndexRetention(tier).Hours()
+		}
+	}
+	if float64(bytes)*topology.IndexRetention(highest).Hours() <= 2*byteHours {
+		clear(byTier[:])
+		byTier[highest] = all
+	}
+}
+
+// isSmallBatch reports whether records cost less in entries of their own, which are few, than as copies of their bundles, which are many.
+func isSmallBatch(records []envelope.Record) bool {
+	bytes := 0
+	for i := range records {
+		bytes += recordOverhead + len(records[i].Payload)
+	}
+	return len(records) > 2 && bytes <= smallBatchBytes
 }
 
 // unpack appends those records of a topic's entry that are still needed, which share memory with

@@ -64,3 +64,22 @@ func TestADamagedRecordHidesNoOther(t *testing.T) {
 	require.ErrorIs(t, err, envelope.ErrDamaged)
 	require.Equal(t, []envelope.Record{record}, got)
 }
+
+func TestASmallBatchIsOneEntryUnlessThatWastesTheDisk(t *testing.T) {
+	now := time.UnixMilli(1_800_000_000_000)
+	tiersOf := func(soon, late int) (tiers string) {
+		records := slices.Concat(
+			slices.Repeat([]envelope.Record{{Topic: "t", At: now.Add(time.Minute)}}, soon),
+			slices.Repeat([]envelope.Record{{Topic: "t", At: now.Add(limits.Delay)}}, late))
+		packed := 0
+		for _, m := range pack(names, "t", records, now) {
+			_, got, err := unpack(nil, "t", m.Body, now)
+			require.NoError(t, err)
+			tiers, packed = tiers+m.Key[len(m.Key)-1:], packed+len(got)
+		}
+		require.Len(t, records, packed)
+		return tiers
+	}
+	require.Equal(t, "6", tiersOf(10, 10))
+	require.Equal(t, "06", tiersOf(11, 10))
+}

@@ -42,8 +42,11 @@ func (w *Writer) Publish(ctx context.Context, conn *amqpconn.Conn, key string, r
 		writes, _, err := w.sender.Publish(ctx, conn, key, records, nil)
 		return writes, err
 	}
-	topic := topology.TopicOf(key)
-	writes, unindexed, err := w.sender.Publish(ctx, conn, key, records, func(last time.Time) int { return topology.IndexTier(neededFor(topic, last, now)) })
+	var tier relay.IndexTier
+	if topic := topology.TopicOf(key); !isSmallBatch(records) {
+		tier = func(last time.Time) int { return topology.IndexTier(neededFor(topic, last, now)) }
+	}
+	writes, unindexed, err := w.sender.Publish(ctx, conn, key, records, tier)
 	if err != nil {
 		return nil, err
 	}
