@@ -124,7 +124,7 @@ func (f *markFollower) pass(label string, offset int64, record []byte) bool {
 func (f *markFollower) scan(ctx context.Context) error {
 	from, _ := f.position()
 	count, wanted := 0, true
-	end, err := scanMarks(ctx, f.ns, f.Tier, f.labels, from, streamPrefetch, func(label string, offset int64, record []byte) bool {
+	end, err := scanMarks(ctx, f.ns, f.Tier, f.labels, from, marksPage(f.Tier), func(label string, offset int64, record []byte) bool {
 		count++
 		wanted = f.pass(label, offset, record) && count <= maxBacklog
 		return wanted

@@ -9,8 +9,13 @@ import (
 	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
 
-// timersPage keeps a first page near scanBytes even if each record has a whole batch's marks.
-const timersPage = 128
+// marksPage keeps a first page of timers' marks near scanBytes, even if each record has those of a whole batch.
+func marksPage(tier int) int {
+	if tier == marks.TimerTier {
+		return 128
+	}
+	return streamPrefetch
+}
 
 // MarkLog returns a topic's marks.
 func MarkLog(packer *Packer, topic string) marks.Log { return markLog{packer.ns, packer, topic} }
@@ -38,11 +43,7 @@ func (l markLog) Read(ctx context.Context, tier int, from marks.Position, visit 
 
 // scan is Read without packs.
 func (l markLog) scan(ctx context.Context, tier int, from marks.Position, visit visitor) (int64, error) {
-	page := streamPrefetch
-	if marks.IsTimersLabel(l.topic) {
-		page = timersPage
-	}
-	return scanMarks(ctx, l.ns, tier, []any{l.topic}, from, page, only(l.topic, visit))
+	return scanMarks(ctx, l.ns, tier, []any{l.topic}, from, marksPage(tier), only(l.topic, visit))
 }
 
 func scanMarks(ctx context.Context, ns *topology.Namespace, tier int, labels []any, from marks.Position, page int, visit labelVisitor) (int64, error) {
