@@ -40,7 +40,7 @@ func timerDefects() []defect {
 			saying(lost, "Snooze/CancelReachesIt", "Schedule/EachOccurrenceOnce")},
 		{"ignores cancel of what is snoozed", flaws{cancel: func([]driver.ID) []driver.ID { return nil }}, saying(unwanted, "Snooze/CancelReachesIt")},
 
-		{"keeps no note", flaws{outcome: func(o *driver.Outcome) { o.Note = nil }}, saying(miscounted, "Schedule/RetriesKeepTheOccurrence")},
+		{"keeps no note", flaws{outcome: func(o *driver.Outcome) { o.Note = "" }}, saying(miscounted, "Schedule/RetriesKeepTheOccurrence")},
 		{"keeps no dead occurrence", flaws{outcome: func(o *driver.Outcome) { o.Letter = nil }}, saying(lost, "Schedule/DeadOccurrence")},
 	}
 }

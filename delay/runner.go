@@ -64,7 +64,7 @@ func (r *runner) run(ctx context.Context, a *attempt) driver.Outcome {
 	case errors.Is(err, payload.ErrNewer):
 		r.logger.Error("message left in place", "id", ID(claim.ID), "error", err)
 		outcome := a.retry(claim.Failures, newerFormatWait, claim.Error)
-		outcome.Note = claim.Note // with any fields that this release does not know
+		outcome.Note = string(claim.Note) // with any fields that this release does not know
 		return outcome
 	case err != nil:
 		return r.giveUp(a, claim.Failures, safely.Text(err))
@@ -159,7 +159,7 @@ func (a *attempt) retryAt(failures int, at time.Time, lastError string) driver.O
 		// A log's consumer would take a delivery with the same time and failures for a repeat, and drop it.
 		milli = max(milli, startTime(a.claim).UnixMilli()+1)
 	}
-	return driver.Outcome{Claim: a.claim, Action: driver.Retry, At: time.UnixMilli(milli), Failures: failures, Error: lastError, Note: a.note.encode()}
+	return driver.Outcome{Claim: a.claim, Action: driver.Retry, At: time.UnixMilli(milli), Failures: failures, Error: lastError, Note: string(a.note.encode())}
 }
 
 // giveUp makes the message a dead letter or, for a schedule, only its occurrence.

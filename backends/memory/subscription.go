@@ -104,7 +104,7 @@ func (s *subscription) Settle(_ context.Context, outcomes []driver.Outcome) erro
 				s.group.dead[letter.ID] = *letter
 				s.topic.addVersion(letter.Record)
 			}
-			e.at, e.failures, e.lastError, e.note = outcome.At, outcome.Failures, outcome.Error, outcome.Note
+			e.at, e.failures, e.lastError, e.note = outcome.At, outcome.Failures, outcome.Error, []byte(outcome.Note)
 			s.requeue(e)
 		case driver.Bury:
 			delete(s.group.claimed, e.ID)

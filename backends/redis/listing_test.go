@@ -136,7 +136,7 @@ func TestWhatIsClaimedAheadIsListedOnce(t *testing.T) {
 	sub := r.subscribe("a").(*subscription)
 	r.createGroups("b")
 	r.put(recordIn(0, "failed"))
-	retry := driver.Outcome{Action: driver.Retry, At: time.Now().Add(time.Hour), Failures: 2, Error: "busy", Note: []byte("n")}
+	retry := driver.Outcome{Action: driver.Retry, At: time.Now().Add(time.Hour), Failures: 2, Error: "busy", Note: "n"}
 	r.settle(sub, retry, r.fetch(sub, 1)...)
 	first := versionIn("chat", time.Hour, "first")
 	r.put(first)

@@ -320,7 +320,7 @@ func (m *model) settleAt(t *rapid.T, g *modelGroup, i int) {
 		Error: rapid.SampledFrom([]string{"", "out of stock"}).Draw(t, "error"),
 	}
 	if outcome.Action == driver.Retry {
-		outcome.Note = []byte(rapid.SampledFrom([]string{"", "1", "\x00 2"}).Draw(t, "note"))
+		outcome.Note = rapid.SampledFrom([]string{"", "1", "\x00 2"}).Draw(t, "note")
 		if letters := m.letterIDs[m.timerOf[h.claim.ID]]; letters != nil && !slices.Contains(letters, h.claim.ID) && rapid.Bool().Draw(t, "letter") {
 			outcome.Letter = &driver.DeadLetter{Record: m.newRecord(drawIDs(t, letters, 1)[0]), Failures: 7, Error: "gave up", FailedAt: outcome.At}
 		}
@@ -343,7 +343,7 @@ func (m *model) settleAt(t *rapid.T, g *modelGroup, i int) {
 	case driver.Done:
 		delete(g.shares, h.claim.ID)
 	case driver.Retry, driver.Bury:
-		s.attempts = attempts{failures: outcome.Failures, reason: outcome.Error, note: string(outcome.Note), hasTime: true}
+		s.attempts = attempts{failures: outcome.Failures, reason: outcome.Error, note: outcome.Note, hasTime: true}
 		s.waiting, s.dead = later, outcome.Action == driver.Bury
 	}
 	if letter := outcome.Letter; letter != nil {

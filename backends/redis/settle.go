@@ -98,7 +98,7 @@ func stepFor(o driver.Outcome, token string) step {
 		return step{action: "done", token: token}
 	case driver.Retry:
 		failure := failureInfo{o.Failures, o.At, o.Error}
-		return step{action: "queue", token: token, at: o.At.UnixMicro(), failure: failure.String(), data: formatNote(o.Note)}
+		return step{action: "queue", token: token, at: o.At.UnixMicro(), failure: failure.String(), data: formatNote([]byte(o.Note))}
 	case driver.Bury:
 		return step{action: "bury", token: token, failure: failureInfo{o.Failures, o.At, o.Error}.String()}
 	default:

@@ -28,7 +28,7 @@ func versionIn(name string, d time.Duration, text string) driver.Record {
 func retryWithLetter(letter driver.Record) driver.Outcome {
 	now := time.UnixMilli(time.Now().UnixMilli())
 	return driver.Outcome{
-		Action: driver.Retry, At: now, Note: []byte("next"),
+		Action: driver.Retry, At: now, Note: "next",
 		Letter: &driver.DeadLetter{Record: letter, Failures: 3, Error: "gave up", FailedAt: now},
 	}
 }

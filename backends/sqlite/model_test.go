@@ -390,7 +390,7 @@ func (m *model) settleAs(t *rapid.T, g *modelGroup, claim *modelClaim, action dr
 	outcome := driver.Outcome{
 		Claim: claim.Claim, Action: action, At: m.clock.now().Add(500 * time.Millisecond), Failures: claim.Failures + 1,
 		Error: rapid.SampledFrom([]string{"failed", "42", ""}).Draw(t, "error"),
-		Note:  []byte(rapid.SampledFrom([]string{"", "\x01", "42"}).Draw(t, "note")),
+		Note:  rapid.SampledFrom([]string{"", "\x01", "42"}).Draw(t, "note"),
 	}
 	if held != nil && claim.ID.Due().After(m.clock.now()) {
 		outcome.Action = driver.Release // no handler can have run
@@ -407,7 +407,7 @@ func (m *model) settleAs(t *rapid.T, g *modelGroup, claim *modelClaim, action dr
 			delete(g.copies, claim.ID)
 		case driver.Retry:
 			held.failures, held.retryAt = outcome.Failures, outcome.At
-			held.lastError, held.note, held.redelivered = outcome.Error, string(outcome.Note), false
+			held.lastError, held.note, held.redelivered = outcome.Error, outcome.Note, false
 			if letter := outcome.Letter; letter != nil {
 				g.copies[letter.ID] = &modelCopy{payload: letter.Payload, failures: 7, lastError: letter.Error, dead: true, replaced: true}
 			}

@@ -194,7 +194,7 @@ func (t topic) settle(c *conn, g group, outcome driver.Outcome) error {
 	case driver.Release:
 		return c.exec(releaseOwned, readyAgain(outcome).UnixMilli(), attemptState(r.claim.Note, r.claim.Redelivered), t.key, id, g.key, r.owner)
 	case driver.Retry:
-		changed, err := c.change(retryOwned, outcome.At.UnixMilli(), failures, outcome.Error, attemptState(outcome.Note, false),
+		changed, err := c.change(retryOwned, outcome.At.UnixMilli(), failures, outcome.Error, attemptState([]byte(outcome.Note), false),
 			t.key, id, g.key, r.owner)
 		if changed == 0 || outcome.Letter == nil {
 			return err

@@ -135,7 +135,7 @@ func TestTimerThatTheFirstReleasePutsBack(t *testing.T) {
 	b := open(t, tempPath(t), Config{})
 	clock, old, sub := stopClock(b, fixtureTime), firstRelease{t, b}, subscribe(t, b, "topic", "group")
 	version := setTimer(t, b, "topic", clock.now())
-	settle(t, sub, driver.Outcome{Action: driver.Retry, At: clock.now(), Failures: 1, Error: "failed", Note: []byte("note")}, fetch(t, sub, 1)...)
+	settle(t, sub, driver.Outcome{Action: driver.Retry, At: clock.now(), Failures: 1, Error: "failed", Note: "note"}, fetch(t, sub, 1)...)
 
 	old.claim()
 	old.retry()

@@ -113,7 +113,8 @@ type Outcome struct {
 	Error string
 	// Note is what the core remembers from a Retry to the next claim: opaque, at most
 	// 256 bytes, and usually empty. Only a [TimerKeeper] must keep it.
-	Note []byte
+	// It is a string, though not text, so that an Outcome is comparable.
+	Note string
 	// Letter, with Retry, is a dead letter to add for this group alone: an occurrence that
 	// a schedule gave up on. It is a further version of the claim's timer, with an ID of
 	// its own that is due, and replaces nothing but a letter with that ID. It is stored no

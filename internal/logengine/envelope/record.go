@@ -55,7 +55,7 @@ func New(topic string, records []driver.Record) []Record {
 
 // Retry returns the record for the group's next attempt.
 func (r Record) Retry(group string, outcome driver.Outcome) Record {
-	d := details{lastError: outcome.Error, note: string(outcome.Note)}
+	d := details{lastError: outcome.Error, note: outcome.Note}
 	if r.IsTimer() {
 		before := readDetails(r.Error)
 		d.redriven, d.imported = r.Version().Redriven.Clock, before.imported

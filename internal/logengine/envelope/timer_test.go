@@ -24,11 +24,11 @@ func TestARetryKeepsItsErrorAndNoteAndADeadLetterOnlyItsError(t *testing.T) {
 			require.Empty(t, r.Claim(time.Time{}, nil).Error)
 		}
 		for range 2 {
-			outcome := driver.Outcome{Claim: &driver.Claim{}, At: r.At, Error: rapid.String().Draw(t, "error"), Note: rapid.SliceOf(rapid.Byte()).Draw(t, "note")}
+			outcome := driver.Outcome{Claim: &driver.Claim{}, At: r.At, Error: rapid.String().Draw(t, "error"), Note: string(rapid.SliceOf(rapid.Byte()).Draw(t, "note"))}
 			r = *DecodeTimer(r.Retry("g", outcome).Encode())
 			claim := r.Claim(time.Time{}, nil)
 			require.Equal(t, outcome.Error, claim.Error)
-			require.Equal(t, string(outcome.Note), string(claim.Note))
+			require.Equal(t, outcome.Note, string(claim.Note))
 			require.Equal(t, redriven, r.Version().Redriven)
 		}
 		require.Equal(t, "last", r.Bury("g", driver.Outcome{Error: "last"}).DeadLetter().Error)
@@ -61,7 +61,7 @@ func TestACheckIsUnwrappedAsItWasAndIsNoTimerItself(t *testing.T) {
 }
 
 func TestASnoozeOutranksTheLastThoughItsClockIsBehind(t *testing.T) {
-	r, snooze := newVersion(), driver.Outcome{Claim: &driver.Claim{}, Note: []byte("note")}
+	r, snooze := newVersion(), driver.Outcome{Claim: &driver.Claim{}, Note: "note"}
 	_, snoozed := r.Snooze()
 	require.False(t, snoozed)
 	r.Group, r.Error = "g", details{note: "note", snoozed: Stamp{Clock: time.Now().Add(time.Hour).UnixNano(), Origin: 7}}.text()

@@ -142,7 +142,7 @@ func (w *timerWorld) consume(t *rapid.T) {
 	case fate == 1:
 		v.Record, v.dead = v.Bury("g", driver.Outcome{At: c.now()}), true
 	default:
-		v.Record = v.Retry("g", driver.Outcome{Claim: &driver.Claim{Checked: c.now()}, At: c.now().Add(spans.Draw(t, "snooze")), Note: []byte("note")})
+		v.Record = v.Retry("g", driver.Outcome{Claim: &driver.Claim{Checked: c.now()}, At: c.now().Add(spans.Draw(t, "snooze")), Note: "note"})
 	}
 }
 

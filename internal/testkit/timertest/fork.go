@@ -29,7 +29,7 @@ func forkedSnoozeBecomesOneAgain(f *fixture) {
 func (c *consumer) expectOneAfterSnoozing(first, second *driver.Claim) {
 	snooze := func(claim *driver.Claim, after time.Duration, note string) {
 		outcome := retry(claim, after)
-		outcome.Note = []byte(note)
+		outcome.Note = note
 		c.settle(outcome)
 	}
 	snooze(first, 0, "first")

@@ -50,12 +50,12 @@ func longSnoozeReachesOnlyItsOwnGroup(f *fixture) {
 	f.put(version("kept", 0, "kept"), version("replaced", 0, "replaced"))
 	claims := c.expect("kept", "replaced")
 	snooze := retry(claims["kept"], long)
-	snooze.Failures, snooze.Error, snooze.Note = 2, "refused", []byte("note")
+	snooze.Failures, snooze.Error, snooze.Note = 2, "refused", "note"
 	c.settle(snooze, retry(claims["replaced"], long))
 	f.put(version("replaced", 10*365*24*time.Hour, "replacement"))
 
 	claim := c.expect("kept")["kept"]
-	require.Equal(f, snooze, driver.Outcome{Claim: snooze.Claim, Action: driver.Retry, At: claim.NotBefore, Failures: claim.Failures, Error: claim.Error, Note: claim.Note})
+	require.Equal(f, snooze, driver.Outcome{Claim: snooze.Claim, Action: driver.Retry, At: claim.NotBefore, Failures: claim.Failures, Error: claim.Error, Note: string(claim.Note)})
 	require.True(f, checkedAt(claim).After(snooze.At.Add(-long+time.Second)))
 	c.expectNoneFor(time.Second)
 }

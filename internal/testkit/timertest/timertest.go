@@ -93,13 +93,13 @@ func retryKeepsErrorNoteAndLetter(f *fixture) {
 	schedule := version("s", 0, "schedule")
 	f.put(schedule)
 	outcome := retry(c.expect("schedule")["schedule"], 0)
-	outcome.Error, outcome.Note = "refused", []byte{0xff, 0, 1}
+	outcome.Error, outcome.Note = "refused", "\xff\x00\x01"
 	outcome.Letter = &driver.DeadLetter{Record: version("s", 0, "occurrence"), Failures: 3, Error: "gave up", FailedAt: in(0)}
 	c.settle(outcome)
 
 	next := c.expect("schedule")["schedule"]
 	require.Equal(f, outcome.Error, next.Error)
-	require.Equal(f, outcome.Note, next.Note)
+	require.Equal(f, outcome.Note, string(next.Note))
 	require.Equal(f, []string{"occurrence"}, f.deadBodies())
 	f.cancel(schedule.Timer)
 	require.Equal(f, driver.Withdrawn, c.status(next))
