@@ -70,10 +70,10 @@ func writeImage(ctx context.Context, w io.Writer, busybox string, installed brok
 	for name, target := range links {
 		err = errors.Join(err, image.archive.WriteHeader(&tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target}))
 	}
-	return errors.Join(err,
-		image.archive.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: "/tmp", Mode: 0o1777}),
-		image.archive.Close(),
-	)
+	if !image.added["/tmp"] { // an installation may be there
+		err = errors.Join(err, image.archive.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: "/tmp", Mode: 0o1777}))
+	}
+	return errors.Join(err, image.archive.Close())
 }
 
 // An image is an archive of this machine's files.
