@@ -12,6 +12,7 @@ import (
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/shared/concur"
+	"github.com/anydelay/anydelay/internal/shared/counts"
 	"github.com/anydelay/anydelay/internal/shared/limits"
 )
 
@@ -70,15 +71,7 @@ func (b *Backend) Export(ctx context.Context, topics []string, everything bool, 
 	if err := tasks.Wait(); err != nil {
 		return nil, err
 	}
-	return x.left(addCounts(unseen, overdueChecks)), nil
-}
-
-// addCounts adds counts, of which -1 is unknown.
-func addCounts(a, b int64) int64 {
-	if a < 0 || b < 0 {
-		return -1
-	}
-	return a + b
+	return x.left(counts.Add(unseen, overdueChecks)), nil
 }
 
 // left takes the count of records whose topics are not known.

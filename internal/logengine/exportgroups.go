@@ -10,6 +10,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay/driver"
 	"github.com/anydelay/anydelay/internal/logengine/control"
+	"github.com/anydelay/anydelay/internal/shared/counts"
 )
 
 const (
@@ -31,7 +32,7 @@ func (t *topicExport) exportGroups(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	t.left = addCounts(t.left, kept.Unfinished)
+	t.left = counts.Add(t.left, kept.Unfinished)
 	groups, err := b.transport.Groups(ctx, topic)
 	if err != nil {
 		return err
@@ -41,7 +42,7 @@ func (t *topicExport) exportGroups(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		t.left = addCounts(t.left, left)
+		t.left = counts.Add(t.left, left)
 		if err := t.exportLetters(ctx, name, g); err != nil {
 			return err
 		}

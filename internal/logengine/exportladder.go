@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/anydelay/anydelay/delay/driver"
-	"github.com/anydelay/anydelay/internal/logengine/envelope"
 	"github.com/anydelay/anydelay/internal/logengine/marks"
 )
 
@@ -56,16 +55,16 @@ func (t *topicExport) takeScanned(ctx context.Context, scanned []*scannedRecord,
 	if err != nil {
 		return nil, err
 	}
-	items, records, ids := make([]driver.Item, len(chosen)), make([]*envelope.Record, len(chosen)), make([]driver.ID, len(chosen))
+	items, ids := make([]driver.Item, len(chosen)), make([]driver.ID, len(chosen))
 	for i, r := range chosen {
-		items[i], records[i], ids[i] = r.Item(r.group), &r.Record, r.Removal().ID
+		items[i], ids[i] = r.Item(r.group), r.Removal().ID
 	}
 	topic := t.view.topic
 	return append(gone, chosen...), t.export.takeItems(ctx, topic, checked, items, func(from, to int) error {
 		// The other broker has them now, so a pass that has failed elsewhere still removes these.
 		ctx, cancel := finishContext(ctx)
 		defer cancel()
-		if err := marks.Remove(ctx, t.view.transport.Marks(topic), records[from:to]); err != nil {
+		if err := marks.Cancel(ctx, t.view.transport.Marks(topic), ids[from:to]); err != nil {
 			return err
 		}
 		t.mu.Lock()

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/anydelay/anydelay/delay/driver"
+	"github.com/anydelay/anydelay/internal/shared/counts"
 )
 
 // Topics implements [driver.Lister].
@@ -65,14 +66,6 @@ func listBoth[T any, Key comparable](p *Pair, list func(*broker) iter.Seq2[T, er
 	}
 }
 
-// sum adds counts, of which -1 is unknown.
-func sum(a, b int64) int64 {
-	if a < 0 || b < 0 {
-		return -1
-	}
-	return a + b
-}
-
 // mergeGroups returns the groups of both lists, with those of one name merged.
 func mergeGroups[G any](a, b []G, name func(G) string, merge func(a, b G) G) []G {
 	for _, g := range b {
@@ -93,9 +86,9 @@ func (p *Pair) Stats(ctx context.Context, topic string) (driver.Stats, error) {
 		return err
 	})
 	return driver.Stats{
-		Scheduled: sum(s[0].Scheduled, s[1].Scheduled), Ladder: sum(s[0].Ladder, s[1].Ladder), Kept: sum(s[0].Kept, s[1].Kept),
+		Scheduled: counts.Add(s[0].Scheduled, s[1].Scheduled), Ladder: counts.Add(s[0].Ladder, s[1].Ladder), Kept: counts.Add(s[0].Kept, s[1].Kept),
 		Groups: mergeGroups(s[0].Groups, s[1].Groups, func(g driver.GroupStats) string { return g.Name }, func(a, b driver.GroupStats) driver.GroupStats {
-			return driver.GroupStats{Name: a.Name, Due: sum(a.Due, b.Due), Dead: sum(a.Dead, b.Dead), Retrying: sum(a.Retrying, b.Retrying)}
+			return driver.GroupStats{Name: a.Name, Due: counts.Add(a.Due, b.Due), Dead: counts.Add(a.Dead, b.Dead), Retrying: counts.Add(a.Retrying, b.Retrying)}
 		}),
 	}, err
 }
@@ -108,14 +101,14 @@ func (p *Pair) Inspect(ctx context.Context, topic string) (driver.TopicState, er
 		return err
 	})
 	return driver.TopicState{
-		Exists: s[0].Exists || s[1].Exists, Unlisted: sum(s[0].Unlisted, s[1].Unlisted), Kept: sum(s[0].Kept, s[1].Kept),
+		Exists: s[0].Exists || s[1].Exists, Unlisted: counts.Add(s[0].Unlisted, s[1].Unlisted), Kept: counts.Add(s[0].Kept, s[1].Kept),
 		Groups: mergeGroups(s[0].Groups, s[1].Groups, func(g driver.GroupState) string { return g.Name }, mergeStates),
 	}, err
 }
 
 func mergeStates(a, b driver.GroupState) driver.GroupState {
 	merged := driver.GroupState{
-		Name: a.Name, Due: sum(a.Due, b.Due), Late: max(a.Late, b.Late), Dead: sum(a.Dead, b.Dead), Paused: a.Paused || b.Paused,
+		Name: a.Name, Due: counts.Add(a.Due, b.Due), Late: max(a.Late, b.Late), Dead: counts.Add(a.Dead, b.Dead), Paused: a.Paused || b.Paused,
 		Consumers: max(a.Consumers, b.Consumers), // most are on both
 	}
 	if a.Late < 0 || b.Late < 0 {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/anydelay/anydelay/delay"
 	"github.com/anydelay/anydelay/internal/cli/output"
+	"github.com/anydelay/anydelay/internal/shared/counts"
 )
 
 const (
@@ -148,7 +149,7 @@ func writeHistogram(table io.Writer, buckets []delay.Bucket) {
 func Totals(r delay.Report) string {
 	due, retrying, dead := r.Kept, int64(0), int64(0)
 	for _, g := range r.Groups {
-		due, retrying, dead = output.Sum(due, g.Due), output.Sum(retrying, g.Retrying), output.Sum(dead, g.Dead)
+		due, retrying, dead = counts.Add(due, g.Due), counts.Add(retrying, g.Retrying), counts.Add(dead, g.Dead)
 	}
 	return fmt.Sprintf("%s waiting, %s due, %s retrying and %s dead", output.Count(r.Waiting), output.Count(due), output.Count(retrying), output.Count(dead))
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/anydelay/anydelay/internal/cli/output"
 	"github.com/anydelay/anydelay/internal/move"
+	"github.com/anydelay/anydelay/internal/shared/counts"
 )
 
 // Count is what has gone and what is left. It is safe for concurrent use.
@@ -56,7 +57,7 @@ func (c *Count) Totals() (moved, left int64) {
 		left = -1
 	}
 	for _, t := range c.topics {
-		moved, left = moved+t.Total(), output.Sum(left, t.left)
+		moved, left = moved+t.Total(), counts.Add(left, t.left)
 	}
 	return moved, left
 }

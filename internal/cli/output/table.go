@@ -24,11 +24,3 @@ func CountOrNil(count int64) *int64 {
 	}
 	return &count
 }
-
-// Sum adds two counts. It is unknown if either is.
-func Sum(a, b int64) int64 {
-	if a < 0 || b < 0 {
-		return -1
-	}
-	return a + b
-}

@@ -27,12 +27,3 @@ func Imported(ctx context.Context, log Appender, records []envelope.Record) erro
 	}
 	return writer{log, time.Now}.write(ctx, marks, false)
 }
-
-// Remove withdraws these records, which are not dead, and no others of their IDs: see [envelope.Record.Removal].
-func Remove(ctx context.Context, log Appender, records []*envelope.Record) error {
-	ids := make([]driver.ID, len(records))
-	for i, r := range records {
-		ids[i] = r.Removal().ID
-	}
-	return Cancel(ctx, log, ids)
-}
